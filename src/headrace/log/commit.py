@@ -186,7 +186,7 @@ def _as_logged(log: Log, result: CommitResult) -> CommitResult:
     """Without in-commit timestamps, a version's time is its file's, which is known only once that is written."""
     # The commit has landed, so nothing may be raised.
     with suppress(Exception):
-        return CommitResult(result.version, log.snapshot(result.version).timestamp, result.skipped)
+        return CommitResult(result.version, log.time_of_own(result.version), result.skipped)
     return result
 
 

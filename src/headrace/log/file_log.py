@@ -4,9 +4,10 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from datetime import datetime
 
 from headrace.errors import (
     CorruptTableError,
@@ -113,6 +114,10 @@ class FileLog(Log):
                 self._known = snapshot, self.store.stat(commit_path(snapshot.version))
             return snapshot
 
+    def time_of_own(self, version: int) -> datetime:
+        known = self._known
+        return known[0].timestamp if known and known[0].version == version else super().time_of_own(version)
+
     def version_at(self, millis: int) -> int:
         first, head = self.earliest_version(), self.snapshot()
         versions = [version for version in self._whole_listing().commits if version >= first]
@@ -154,12 +159,14 @@ class FileLog(Log):
             if commit is None:
                 return Outcome.LANDED
             failpoint("filelog.decided")
+            content = serialize_commit(commit.actions)
             try:
-                if not self.store.create(commit_path(commit.version), serialize_commit(commit.actions)):
+                if not self.store.create(commit_path(commit.version), content):
                     return Outcome.LOST
             except WriteUnconfirmedError:
                 self._on_commit(self, None)
                 return Outcome.UNKNOWN
+            self._remember(head, content)
             self._checkpoint_if_due(head, commit)
         self._on_commit(self, commit)
         return Outcome.LANDED
@@ -174,6 +181,15 @@ class FileLog(Log):
         with self._lock:
             self._due, self._known = None if self._due is due else self._due, None
         return snapshot.version
+
+    def _remember(self, before: ReplayedSnapshot, content: bytes) -> None:
+        """Advance the known snapshot by our own commit, which spares listing it and reading it back."""
+        version = before.version + 1
+        # The commit has landed, so nothing may be raised.
+        with suppress(Exception), self._lock:
+            if self._known and self._known[0] is before and (file := self.store.stat(commit_path(version))):
+                commit = Commit(version, file.modified, parse_commit(content, self.name))
+                self._known = before.advanced([commit]), file
 
     def _checkpoint_if_due(self, before: ReplayedSnapshot, commit: Commit) -> None:
         last, size = (before.checkpoint.version, before.checkpoint.size) if before.checkpoint else (0, 0)

@@ -5,6 +5,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from headrace.errors import VersionNotFoundError
@@ -82,6 +83,10 @@ class Log(ABC):
         Where the heads' log is `managed`, an earlier attempt of unknown outcome has ended before `decide` is
         called. Any exception, one from `decide` too, means that this attempt wrote nothing.
         """
+
+    def time_of_own(self, version: int) -> datetime:
+        """Return the time of a version that `attempt` has just written or seen."""
+        return self.snapshot(version).timestamp
 
     def version_not_found(self, version: int) -> VersionNotFoundError:
         return VersionNotFoundError(
