@@ -106,6 +106,21 @@ def test_a_lost_checkpoint_is_refused_and_reset_is_the_way_out(landing, new_tabl
     assert table.snapshot(3).totals().rows == 3
 
 
+def test_a_reset_that_was_cut_short_is_refused_until_it_is_done_again(landing, new_table, published):
+    def crash(point):
+        raise SystemExit
+
+    table = new_table("id BIGINT")
+    landing.add(1, 2)
+    landing.run(table)
+    with armed("stream.emptied", crash), pytest.raises(SystemExit):
+        landing.run(table, reset=True)
+    with pytest.raises(headrace.CheckpointError, match="has been reset"):
+        landing.run(table)
+    landing.run(table, reset=True)
+    assert ids(published(table)) == [1, 2]
+
+
 def test_a_restored_checkpoint_is_refused(landing, new_table, tmp_path):
     table = new_table("id BIGINT")
     landing.add(1)

@@ -28,6 +28,8 @@ class Pins(Record, frozen=True, kw_only=True):
 
     sources: list[str]
     state: list[str]
+    landed: int = -1
+    """The last batch that every table had when the query started."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,14 @@ class StreamCheckpoint:
     def last(self, log: str) -> int:
         """Return the newest batch in Spark's `offsets` or `commits`, or -1."""
         return max((int(name) for name in self.store.names(log) if name.isdigit()), default=-1)
+
+    def is_replaying(self) -> bool:
+        """Say whether the batch that Spark planned last was in the tables before the query started."""
+        pins = self.pins()
+        return pins is not None and pins.landed == self.last("offsets")
+
+    def has_state(self) -> bool:
+        return bool(self.store.names("state"))
 
     def digest(self, batch: int) -> int:
         """Identify what a batch reads. Its file also holds the time of planning, so a batch planned anew differs."""

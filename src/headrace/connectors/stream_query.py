@@ -136,7 +136,7 @@ class CheckpointedStream(ABC):
             raise UsageError("these rows are not a stream", "Use append or overwrite.")
         tables = self.open(rows)
         with self._closing_on_error(), explained():
-            pins = self._pins(rows, self._writer(tables), {name: t.table_id for name, t in tables.items()})
+            pins = self._pins(rows, self._writer(tables), tables)
             failpoint("stream.opened")
             self._checkpoint.pin(pins)
             failpoint("stream.pinned")
@@ -242,7 +242,7 @@ class CheckpointedStream(ABC):
         pinned = self._checkpoint.pins()
         return next((p.writer for p in claimed if p), pinned.writer if pinned else random_id())
 
-    def _pins(self, rows: DataFrame, writer: int, tables: dict[str, str]) -> Pins:
+    def _pins(self, rows: DataFrame, writer: int, tables: Mapping[str, Standing]) -> Pins:
         with explained():
             shape = shape_of(rows)
         state, options = shape.state, self._sinks.values()
@@ -256,7 +256,13 @@ class CheckpointedStream(ABC):
             for name, each in self._sinks.items()
             if each.keyed
         ]
-        return Pins(writer=writer, tables=tables, sources=[*shape.sources, *self._inputs], state=state)
+        return Pins(
+            writer=writer,
+            tables={name: table.table_id for name, table in tables.items()},
+            sources=[*shape.sources, *self._inputs],
+            state=state,
+            landed=min((t.progress.batch if t.progress else -1 for t in tables.values()), default=-1),
+        )
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:

@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import headrace
 from headrace.connectors.files import json_format
 from headrace.connectors.files.layout import Layout
 from headrace.errors import BadRecordError, CheckpointError, OptionError
 from headrace.spark.failures import explained
 from headrace.spark.stores import hadoop_url
 from headrace.storage.locations import open_store
+from tests.support.readers import delta_rs
 
 
 def drain(opened, checkpoint):
@@ -70,6 +72,39 @@ def test_a_file_that_is_filled_later_is_read_and_one_that_grows_after_it_was_rea
 
 
 @pytest.mark.core
+def crashed_after_its_commit(table, rows, checkpoint, **options):
+    """Leave the checkpoint as a kill between the table's commit and Spark's would. Return a way to restart."""
+
+    def run():
+        with explained():
+            table.write_stream(rows, checkpoint, once=True, **options).awaitTermination()
+
+    run()
+    (checkpoint / "commits" / "0").unlink()
+    return run
+
+
+def test_a_file_that_grows_between_a_crash_and_the_replay_of_its_batch_stops_the_stream(source, tmp_path):
+    with headrace.create_table(tmp_path / "t", "id INT") as table:
+        restart = crashed_after_its_commit(table, source("csv", "id\n1\n", "id INT").stream(), tmp_path / "c")
+        source("csv", "id\n1\n2\n", "id INT")
+        with pytest.raises(BadRecordError, match="changed after it was read: it had 5 bytes, and has 7"):
+            restart()
+
+
+def test_a_replay_that_recovers_state_needs_the_files_of_its_batch(source, landing, tmp_path):
+    counts = source("csv", "id\n1\n1\n", "id INT").stream().groupBy("id").count()
+    with headrace.create_table(tmp_path / "t", "id INT, count BIGINT") as table:
+        restart = crashed_after_its_commit(table, counts, tmp_path / "c", write_mode="overwrite")
+        (landing / "a.csv").rename(tmp_path / "a.csv")
+        with pytest.raises(BadRecordError, match=r"(?s)a.csv was removed.*Put back the file of 7 bytes"):
+            restart()
+        (tmp_path / "a.csv").rename(landing / "a.csv")
+        (landing / "b.csv").write_text("id\n1\n")
+        restart()
+    assert delta_rs(tmp_path / "t") == [{"id": 1, "count": 3}]
+
+
 def test_a_stream_proves_its_json_files_plain_while_it_plans_a_batch(source, landing, tmp_path, monkeypatch):
     monkeypatch.setattr(json_format, "_WORTH_PROVING", 0)
     (landing / "b.json").write_text('{"id": 2}\n{"id": 3},{"ID": 4}\n')

@@ -51,10 +51,31 @@ class Arrivals:
 
     def files(self, after: int, until: int) -> dict[str, FileInfo]:
         """Return the files of these batches as they are now, just before they are read. Some may be gone."""
-        names = self._ledger.between(after, until)
-        found = dict(zip(names, in_parallel(self._folder.store, self._folder.store.stat, names), strict=True))
+        found = self._stat(after, until)
         self._ledger.resize({name: info.size if info else 0 for name, info in found.items()})
         return {name: info for name, info in found.items() if info and info.size}
+
+    def files_again(self, after: int, until: int, *, needed: bool) -> dict[str, FileInfo]:
+        """Return the unchanged files of batches that the tables have already. The lengths first read stand.
+
+        All are `needed` by a query that replays the batches to recover its state.
+        """
+        unchanged = {}
+        for name, info in self._stat(after, until).items():
+            read = self._ledger.files[name].size
+            if info and read in (None, info.size):
+                unchanged[name] = info
+            elif needed and read:
+                raise BadRecordError(
+                    f"{self._folder.store.locate(name)} {'changed' if info else 'was removed'} after it was "
+                    "read, and the query must read it again to recover its state",
+                    f"Put back the file of {read:,} bytes, or load the sink again with --reset.",
+                )
+        return {name: info for name, info in unchanged.items() if info.size}
+
+    def _stat(self, after: int, until: int) -> dict[str, FileInfo | None]:
+        names = self._ledger.between(after, until)
+        return dict(zip(names, in_parallel(self._folder.store, self._folder.store.stat, names), strict=True))
 
     def _look(self) -> None:
         started = time.thread_time()

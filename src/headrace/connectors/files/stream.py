@@ -17,6 +17,7 @@ from headrace.errors import CheckpointError
 from headrace.spark import bridge
 from headrace.spark.failures import carry, explained
 from headrace.storage.locations import open_store
+from headrace.storage.store import FileInfo
 
 
 class FolderStream:
@@ -48,6 +49,7 @@ class _Reader:
     def __init__(self, folder: Folder, options: FileOptions, scanner: Scanner, place: str) -> None:
         self._folder, self._options, self._scanner, self._place = folder, options, scanner, place
         self._restarting = True
+        self._landed = -1
 
     def apply(self, question: str, arguments: str) -> Any:
         try:
@@ -64,9 +66,7 @@ class _Reader:
             if question == "next":
                 last = self._arrivals.advance(start)
                 return f'{{"logOffset":{last}}}' if last > start else None
-            # After a restart Spark asks again for the last batch, though it will not run one that is committed.
-            files = {} if restarting and self._is_committed() else self._arrivals.files(start, end)
-            return self._scanner.scan(files)._jdf
+            return self._scanner.scan(self._files(start, end, restarting))._jdf
         except Exception as error:
             return f"!{carry(error)}"
 
@@ -78,6 +78,16 @@ class _Reader:
     def _arrivals(self) -> Arrivals:
         return Arrivals(self._folder, self._ledger, self._options)
 
-    def _is_committed(self) -> bool:
-        checkpoint = StreamCheckpoint(open_store(self._place.rsplit("/", 2)[0]), "")
-        return checkpoint.last("commits") == checkpoint.last("offsets")
+    @cached_property
+    def _checkpoint(self) -> StreamCheckpoint:
+        return StreamCheckpoint(open_store(self._place.rsplit("/", 2)[0]), "")
+
+    def _files(self, start: int, end: int, restarting: bool) -> dict[str, FileInfo]:
+        if restarting:
+            # Spark asks again for the last batch, though it will not run one that is committed.
+            if self._checkpoint.last("commits") == self._checkpoint.last("offsets"):
+                return {}
+            self._landed = end if self._checkpoint.is_replaying() else -1
+        if end > self._landed:
+            return self._arrivals.files(start, end)
+        return self._arrivals.files_again(start, end, needed=self._checkpoint.has_state())
