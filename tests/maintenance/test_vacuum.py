@@ -175,6 +175,9 @@ def test_remembered_deletes_stay_while_a_retained_version_lists_them(table, monk
     a_week_after(monkeypatch, table.snapshot(3).millis)
     table.vacuum()
     assert [file.exists() for file in files] == [False, True, True, False]
+    files[1].unlink()
+    with pytest.raises(headrace.CorruptTableError, match=r"part-1.parquet, which is gone"):
+        table.restore(3)
     table.commit([replace(domain, removed=True)])
     vacuum_all(table)
     assert data_files(table) == []

@@ -10,6 +10,7 @@ from headrace.log.change import ROW_DOMAINS, Change
 from headrace.log.leases import hold_version
 from headrace.log.snapshot import Snapshot
 from headrace.operations.alter import redefinition
+from headrace.operations.companions import listed_deletes
 from headrace.protocol.actions import Action, file_key
 from headrace.protocol.deletion_vectors import vector_path
 from headrace.protocol.features import CONSTRAINT_PREFIX
@@ -25,7 +26,9 @@ def plan_restore(base: Snapshot, version: int) -> Change:
     hold_version(store, base.log.name, version)
     wanted, present = ({file_key(add): add for add in add_actions(s.files())} for s in (then, base))
     returning = [replace(add, data_change=True) for key, add in wanted.items() if key not in present]
-    for add in returning:
+    old, new = then.domains(), base.domains()
+    remembered = [file for domain in old.values() for file in listed_deletes(domain, base.log.name)]
+    for add in (*returning, *remembered):
         for path in (unquote(add.path), add.deletion_vector and vector_path(add.deletion_vector)):
             if path and store.stat(path) is None:
                 raise CorruptTableError(
@@ -43,7 +46,6 @@ def plan_restore(base: Snapshot, version: int) -> Change:
         *returning,
     ]
     actions += [add.removed() for key, add in present.items() if key not in wanted]
-    old, new = then.domains(), base.domains()
     actions += [
         old.get(name) or replace(new[name], removed=True)
         for name in {*old, *new}
