@@ -6,8 +6,6 @@ must the one that it follows.
 
 import itertools
 
-import msgspec
-
 from headrace.catalog import versions
 from headrace.catalog.snapshot import SqlSnapshot
 from headrace.catalog.sql_log import SqlLog
@@ -19,14 +17,14 @@ from headrace.mirror.delta_audit import DeltaAudit, check_is_ours
 from headrace.mirror.target import Finding, MirrorTarget, Position
 from headrace.protocol.checkpoints import is_checkpoint_due
 from headrace.protocol.layout import checkpoint_interval
+from headrace.storage.records import Record, decode_record
 
 _COMMITS_A_STEP = 500
 
 
-class _Progress(msgspec.Struct):
+class _Progress(Record, frozen=True, kw_only=True):
     """The last checkpoint, and how many actions it has."""
 
-    format: int = 1
     checkpoint: int = 0
     size: int = 0
 
@@ -40,7 +38,7 @@ class DeltaMirror(MirrorTarget):
     def publish(self, log: SqlLog, head: SqlSnapshot, position: Position) -> Position:
         if position.version < head.version:
             return position._replace(version=self._copy(log, head, position.version))
-        last = msgspec.json.decode(position.progress or "{}", type=_Progress)
+        last = decode_record(position.progress or "{}", _Progress, f"the Delta mirror's state of {log.name}")
         # Processes that publish side by side then choose the same versions.
         version = head.version - head.version % checkpoint_interval(head.metadata)
         due = is_checkpoint_due(head.metadata, version - last.checkpoint, last.size)
@@ -48,7 +46,7 @@ class DeltaMirror(MirrorTarget):
             return position
         written = _Progress(checkpoint=version, size=write_checkpoint(log.snapshot(version)))
         failpoint("mirror.delta.checkpoint")
-        return position._replace(progress=msgspec.json.encode(written).decode())
+        return position._replace(progress=written.to_json())
 
     def verify(self, log: SqlLog, position: Position, *, repair: bool) -> list[Finding]:
         return DeltaAudit(log, position.version).run(repair=repair)
