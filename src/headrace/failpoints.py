@@ -38,6 +38,7 @@ def _dying_at(visit: int) -> Reaction:
 
     def react(name: str) -> None:
         if next(visits) == visit:
+            os.write(2, f"Killed at the failure point {name}\n".encode())
             os.kill(os.getpid(), signal.SIGKILL)
 
     return react

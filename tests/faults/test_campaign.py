@@ -5,6 +5,7 @@ import json
 import os
 import random
 import subprocess
+from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -25,7 +26,8 @@ CREATE SINK events WITH ({EAGER}) AS SELECT * FROM raw;
 CREATE SINK latest WITH ({EAGER}, write_mode = 'upsert', keys = 'key', sequence_by = 'id', deletion_vectors = true)
 AS SELECT * FROM raw;
 """
-POINTS = ["write.*", "stream.*", "commit.*", "catalog.*", "mirror.*", "compaction.*", "vacuum.*", "*"]
+# Each family of failure points, and about how often the first batches of a run reach it.
+FAMILIES = {"write": 12, "stream": 6, "commit": 6, "catalog": 6, "mirror": 10, "compaction": 4, "vacuum": 4}
 
 
 def newest_of_each_key(ids):
@@ -50,22 +52,32 @@ def test_each_row_is_there_once_and_the_group_agrees_after_every_kill(tmp_path):
     rng, pipeline, files = random.Random(seed), tmp_path / "pipeline.sql", 0
     pipeline.write_text(PIPELINE)
     (tmp_path / "landing").mkdir()
-    arrived = 0
+    arrived, kills = 0, Counter()
     for _ in range(int(os.environ.get("KILLS", "2"))):
         while files < arrived // ROWS + BACKLOG:
             rows = ({"id": id_, "key": id_ % KEYS} for id_ in range(files * ROWS, (files + 1) * ROWS))
             (tmp_path / "landing" / f"{files}.json").write_text("\n".join(map(json.dumps, rows)))
             files += 1
-        # The process dies at a failure point, or else at a random moment after some batches.
-        with Run(pipeline, failpoints=f"{rng.choice(POINTS)}={rng.randint(1, 12)}") as run:
+        # The process dies at a failure point, or at a random moment after some batches.
+        family = rng.choice([*FAMILIES, None, None])
+        points = f"{family}.*={rng.randint(1, FAMILIES[family])}" if family else ""
+        with Run(pipeline, failpoints=points) as run:
             lines = (run.lines.append(line) or line for line in run.process.stdout)
-            list(itertools.islice((line for line in lines if "events: batch" in line), rng.randint(1, 4)))
+            batches = BACKLOG - 2 if family else rng.randint(1, 3)
+            list(itertools.islice((line for line in lines if "events: batch" in line), batches))
             with suppress(subprocess.TimeoutExpired):
                 run.process.wait(rng.uniform(0, 0.8))
             if run.process.poll() is None and rng.random() < 0.5:
                 run.kill_with_its_jvm()
         assert run.process.returncode == -9, run.output
-        arrived = checked_rows(tmp_path / "lake")
+        kills[family if "Killed at the failure point" in run.output else "a random moment"] += 1
+        # Looking at the tables lets their mirrors catch up, which the next run would otherwise have to do.
+        if rng.random() < 0.5:
+            arrived = checked_rows(tmp_path / "lake")
+        else:
+            arrived += ROWS * (run.output.count("events: batch") + 1)
+    print(dict(kills))
+    assert kills.total() < 100 or kills.keys() >= FAMILIES.keys()
 
     with Run(pipeline, "--once") as run:
         assert run.finish() == 0, run.output
