@@ -3,7 +3,6 @@
 Both engines get their own copy of one table, in one session, and have loaded its log before the clock starts.
 """
 
-import itertools
 import os
 import shutil
 import sqlite3
@@ -15,6 +14,7 @@ from statistics import mean, median
 import headrace
 from benchmarks.engines import (
     COLUMNS,
+    alternating,
     batch_times,
     check_equal,
     events,
@@ -149,7 +149,7 @@ def small_files(spark, folder: Path, files: int, rounds: int) -> list[Figure]:
     source = source_table(folder / "small", events(spark, files * BATCH_ROWS, files))
     expected = fingerprint(events(spark, files * BATCH_ROWS, 2))
     runs = {engine: [] for engine in ENGINES}
-    for number, engine in itertools.product(range(rounds + 1), ENGINES):
+    for number, engine in alternating(rounds + 1, ENGINES):
         runs[engine].append(optimized(spark, engine, source, expected, folder / f"small-{engine}-{number}"))
     seconds = {engine: median(each[1:]) for engine, each in runs.items()}
     ratio = seconds["delta-spark"] / seconds["Headrace"]

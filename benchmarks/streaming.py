@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import headrace
 from benchmarks.engines import (
     COLUMNS,
+    alternating,
     batch_times,
     check_equal,
     driver_memory,
@@ -88,7 +89,7 @@ def small_batches(sinks: Sinks, batches: int, rounds: int) -> list[Figure]:
     }
     for engine in times:
         sinks.run(engine, landing)
-    for _, engine in itertools.product(range(rounds), times):
+    for _, engine in alternating(rounds, times):
         # A query's first batch also lists the folder and starts the sink.
         times[engine] += sinks.run(engine, landing)[0][1:]
     ours = mean(times["Headrace"])
@@ -120,7 +121,7 @@ def long_run(sinks: Sinks, batches: int) -> list[Figure]:
 def bulk(sinks: Sinks, rows: int, rounds: int) -> list[Figure]:
     landing = sinks.landing(rows, 8)
     runs = {engine: [] for engine in ("Parquet", "Headrace", "delta-spark")}
-    for _, engine in itertools.product(range(rounds + 1), runs):
+    for _, engine in alternating(rounds + 1, runs):
         runs[engine].append(sinks.run(engine, landing, files_per_batch=8)[1])
     seconds = {engine: median(each[1:]) for engine, each in runs.items()}
     tenth = sinks.landing(rows // 10, 8)
