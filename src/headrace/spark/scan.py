@@ -6,7 +6,7 @@ Batch reads, change feeds and streams all go through `read_pieces`, and so share
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -142,14 +142,19 @@ def read_pieces(
     }
     lister = _Lister(snapshot, route, pieces, size, constants)
     with explained():
-        scan = bridge.java_object(spark, "FileScan")
-        rows = DataFrame(scan.relation(bridge.java_session(spark), json.dumps(request), lister), spark)
+        rows = listed_relation(spark, request, lister)
         if marked or located:
             rows = rows.withColumn(ROW, rows.metadataColumn("_metadata")["row_index"])
         if marked:
             rows = rows.where(_KEPT)
         plain = [f.name for f in (*stored, *constants)] == layout.schema.names and readable == physical
         return rows if plain and layout.column_mapping == "none" else rows.selectExpr(*columns)
+
+
+def listed_relation(spark: SparkSession, request: Mapping[str, Any], lister: object) -> DataFrame:
+    """Return the rows of the files that `lister` names. `jvm/FileScan.java` describes both arguments."""
+    scan, lean = (bridge.java_object(spark, name) for name in ("FileScan", "LeanSettings"))
+    return DataFrame(scan.relation(bridge.java_session(spark), json.dumps(request), lister, lean), spark)
 
 
 # Row i is marked by bit i % 8 of byte i / 8. Past the end there is no byte, and ascii('') is 0.

@@ -53,6 +53,12 @@ GCS = Package(
 )
 _PACKAGES = {"aws": S3, "azure": AZURE, "google": GCS}
 _REDACTED, _SPARKS_SECRETS = "spark.redaction.regex", "(?i)secret|password|token|access[.]?key"
+# Hadoop's usual local file system keeps a checksum file beside each file, and refuses a corrected file or a name
+# with a colon. The connectors of object stores need that usual one, for their buffers.
+_LOCAL_FILES = {
+    "fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
+    "fs.file.impl.disable.cache": "true",
+}
 _ALIAS = re.compile(r"\b(s3a|abfss?)-\d+://")
 
 
@@ -96,7 +102,7 @@ def packages_for(locations: Iterable[str]) -> list[Package]:
 def route_to(spark: SparkSession, store: Store) -> Route:
     if store.is_local:
         warn_if_local(spark, store.location)
-        return Route()
+        return Route(options=_LOCAL_FILES)
     url, settings = parse_object_url(store.location), StorageOptions(store.settings)
     with _lock:
         routes = _state(spark).routes

@@ -31,9 +31,6 @@ _SETTINGS = {
     "spark.sql.variant.inferShreddingSchema": "false",
     "spark.sql.variant.annotateLogicalType.enabled": "false",
 }
-# Hadoop's usual local file system leaves a checksum file beside each data file. The connectors of object
-# stores need that usual one, for their buffers.
-_OPTIONS = {"fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem", "fs.file.impl.disable.cache": "true"}
 
 _OVERSIZE = 1.5
 
@@ -95,7 +92,7 @@ class FrameWriter:
         return [add for add in adds if add not in large] + pieces
 
     def _write(self, rows: DataFrame, folder: str) -> list[AddFile]:
-        options = dict(_OPTIONS) if self._store.is_local else {}
+        options = dict(self._route.options) if self._store.is_local else {}
         if self._rows_per_file:
             options["maxRecordsPerFile"] = str(self._rows_per_file)
         with explained():
@@ -115,7 +112,8 @@ class FrameWriter:
             "schema": self._base.layout.physical.to_json(),
             "options": options | self._route.options,
         }
-        paths: list[str] = json.loads(self._in_place.write(self._session, rows._jdf, json.dumps(request)))
+        lean = bridge.java_object(self._spark, "LeanSettings")
+        paths = json.loads(self._in_place.write(self._session, rows._jdf, json.dumps(request), lean))
         return [self._route.location(path) for path in paths]
 
     def _through_committer(self, rows: DataFrame, folder: str, options: dict[str, Any]) -> list[str]:

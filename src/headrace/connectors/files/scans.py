@@ -11,14 +11,12 @@ from headrace.connectors.files.formats import FILE, FileFormat, Files, Load
 from headrace.connectors.files.layout import Layout
 from headrace.connectors.files.samples import in_parallel
 from headrace.protocol.schema import Field, StructType
-from headrace.spark import bridge
 from headrace.spark.failures import explained
+from headrace.spark.scan import listed_relation
 from headrace.spark.stores import route_to
 from headrace.storage.store import Store
 
 _CONSTANTS = StructType((Field(FILE, "string"),)).to_json()
-# Hadoop's usual local file system wants checksum files: it refuses a corrected file, and any name with a colon.
-_LOCAL = {"fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem", "fs.file.impl.disable.cache": "true"}
 _KEPT_FRAMES = 16
 
 
@@ -41,13 +39,11 @@ class FileList:
             "root": f"{self._root}/",
             "stored": schema.to_json(),
             "constants": _CONSTANTS,
-            "options": given | (_LOCAL if self._store.is_local else self._route.options),
+            "options": given | self._route.options,
             "streaming": self._streaming,
         }
         with explained():
-            scan = bridge.java_object(self._spark, "FileScan")
-            relation = scan.relation(bridge.java_session(self._spark), json.dumps(request), self)
-        return DataFrame(relation, self._spark)
+            return listed_relation(self._spark, request, self)
 
     def apply(self, request: str) -> str:
         if json.loads(request)[0] == "bytes":

@@ -29,7 +29,7 @@ public class FileScan {
 
   // The request is JSON: `root`, the schemas `stored` and `constants`, `options`, `streaming`, `byId`,
   // and `format` for a source's files that are not Parquet.
-  public Dataset relation(SparkSession session, String requestJson, Function python) throws Exception {
+  public Dataset relation(SparkSession session, String requestJson, Function python, Function lean) throws Exception {
     Map request = (Map) JSON.readValue(requestJson, Map.class);
     StructType constants = (StructType) DataType.fromJson((String) request.get("constants"));
     HadoopFsRelation files = new HadoopFsRelation(
@@ -37,14 +37,14 @@ public class FileScan {
         constants,
         (StructType) DataType.fromJson((String) request.get("stored")),
         Option.empty(),
-        format(request),
+        format(request, lean),
         scala.collection.immutable.Map$.MODULE$.from(CollectionConverters.asScala((Map) request.get("options"))),
         session);
     boolean streaming = Boolean.TRUE.equals(request.get("streaming"));
     return Dataset.ofRows(session, LogicalRelation$.MODULE$.apply(files, streaming));
   }
 
-  static FileFormat format(Map request) {
+  static FileFormat format(Map request, Function lean) {
     if ("csv".equals(request.get("format"))) {
       return new CSVFileFormat();
     }
@@ -54,7 +54,7 @@ public class FileScan {
     if ("text".equals(request.get("format"))) {
       return new TextFileFormat();
     }
-    return new Format(Boolean.TRUE.equals(request.get("byId")));
+    return new Format(Boolean.TRUE.equals(request.get("byId")), lean);
   }
 
   static class Index implements FileIndex {
@@ -197,8 +197,12 @@ public class FileScan {
   // maximum, and filters go by name where columns go by id.
   static class Format extends ParquetFileFormat {
     private final boolean byId;
+    private final Function lean;
 
-    Format(boolean byId) { this.byId = byId; }
+    Format(boolean byId, Function lean) {
+      this.byId = byId;
+      this.lean = lean;
+    }
 
     public scala.Function1 buildReaderWithPartitionValues(
         org.apache.spark.sql.SparkSession session, StructType stored, StructType constants, StructType required,
@@ -211,7 +215,7 @@ public class FileScan {
       }
       // The function goes to executors, which know only Spark's own class.
       return new ParquetFileFormat().buildReaderWithPartitionValues(
-          session, stored, constants, required, seq(safe), options, hadoop);
+          session, stored, constants, required, seq(safe), options, (Configuration) lean.apply(hadoop));
     }
 
     private static boolean namesFloats(Filter filter, StructType stored) {
