@@ -11,7 +11,8 @@ Only the positions of removed rows come to the driver, as bitmaps. With deletion
 is written for the old files. Without, each of those files is copied without them, in a scan with no join.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -19,6 +20,7 @@ from urllib.parse import unquote
 
 import msgspec
 from pyroaring import BitMap64
+from pyspark import inheritable_thread_target
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import expr
 
@@ -60,6 +62,14 @@ def has_feed(base: Snapshot) -> bool:
     return layout.is_enabled(base.metadata, layout.CHANGE_DATA_FEED)
 
 
+@dataclass(frozen=True)
+class SideWrite:
+    """What else to write for the edits that meet `condition`, if any do."""
+
+    condition: str
+    write: Callable[[DataFrame], None]
+
+
 @dataclass
 class Draft:
     """One row-level write under way. It notes what Spark reads of the table, and what is written."""
@@ -97,10 +107,21 @@ class Draft:
             self.actions.append(protocol_for(features | {"domainMetadata"}))
         self.actions.append(DomainMetadata(domain=name, configuration=record.to_json()))
 
-    def apply(self, edits: DataFrame, also_count: str = "false") -> int:
-        """Write what materialized edits come to. Return for how many of them `also_count` holds."""
-        removed, extra = self._survey(edits, also_count)
+    def apply(self, edits: DataFrame, side: SideWrite | None = None) -> None:
+        """Write what materialized edits come to."""
+        removed, on_the_side = self._survey(edits, side.condition if side else "false")
         failpoint("write.surveyed")
+        if not (side and on_the_side):
+            self._write_edits(edits, removed)
+            return
+        # Each is a small job, which keeps one core busy.
+        write_side = inheritable_thread_target(self.spark)(side.write)
+        with ThreadPoolExecutor(1, "headrace side write") as worker:
+            meanwhile = worker.submit(write_side, edits.where(side.condition))
+            self._write_edits(edits, removed)
+            meanwhile.result()
+
+    def _write_edits(self, edits: DataFrame, removed: dict[str, BitMap64]) -> None:
         added = self.metrics["numTargetRowsInserted"] + self.metrics["numTargetRowsUpdated"]
         copied = self._remove(removed)
         parts = [self.new_rows(edits)] if added else []
@@ -111,7 +132,6 @@ class Draft:
         # Added files alone tell the feed of a commit that only inserts.
         if removed and has_feed(self.base):
             self._write_feed(edits)
-        return extra
 
     def new_rows(self, edits: DataFrame, *extra: str) -> DataFrame:
         """Return the rows that edits add, with their generated columns computed."""

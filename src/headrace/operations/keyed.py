@@ -5,14 +5,14 @@ order is by sequence, then old before new, then by arrival. An upsert keeps the 
 keeps the last event of each sequence, valid until the next. What differs from the stored rows is the edits.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 from pyspark.sql import DataFrame, SparkSession
 
 from headrace.errors import SchemaError
 from headrace.log.change import ROW_DOMAINS, Change
 from headrace.log.snapshot import Snapshot
-from headrace.operations.edits import AFTER, BEFORE, UPDATE, Draft, drafting, has_feed, row_struct
+from headrace.operations.edits import AFTER, BEFORE, UPDATE, Draft, SideWrite, drafting, has_feed, row_struct
 from headrace.operations.keyed_spec import VALID_FROM, VALID_TO, KeyedSpec, is_feed
 from headrace.operations.remembered import SEQUENCE, RememberedDeletes, key_name
 from headrace.operations.writes import with_room_for
@@ -129,8 +129,8 @@ class _Timeline:
                 events.repartition(keys.tasks, *self._key_names) if keys.tasks > 1 else events.repartition(1)
             )
             with materialized(self._edits(events)) as edits:
-                if self._draft.apply(edits, also_count="remember") and self._memory:
-                    self._memory.add(edits.where("remember"), self._spec.delete_retention)
+                remember = self._memory and partial(self._memory.add, retention=self._spec.delete_retention)
+                self._draft.apply(edits, SideWrite("remember", remember) if remember else None)
 
     def _field(self, name: str) -> Field:
         field = self._schema.find(name)
