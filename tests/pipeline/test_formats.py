@@ -171,7 +171,7 @@ def test_a_prepared_epoch_is_invisible_until_any_process_commits_it_once(spark, 
     assert (five.rows, rows(case)) == (2, [])
     with pytest.raises(UsageError, match="must come before 6"):
         first.commit(six)
-    with armed("native.published", crash), pytest.raises(RuntimeError, match="crashed"):
+    with armed("sink.committed", crash), pytest.raises(RuntimeError, match="crashed"):
         opened(spark, case).sink("w").recover(5)
 
     with opened(spark, case).sink("w") as second:

@@ -6,7 +6,7 @@ from unittest import mock
 
 import headrace
 from headrace.catalog.urls import parse_catalog_url
-from headrace.connectors.stream import BatchReport
+from headrace.connectors.batch_report import BatchReport
 from headrace.monitor.lake import Lake
 from headrace.monitor.publisher import Publisher
 from headrace.monitor.runs import read_runs

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.api.queries import MaintainedQuery
 from headrace.connectors.delta_options import DeltaSinkOptions
-from headrace.connectors.delta_sink import TwoPhaseOptions
 from headrace.connectors.delta_source import DeltaSourceOptions
+from headrace.connectors.epoch_sink import TwoPhaseOptions
 from headrace.connectors.native.formats import format_of, refuse_delta_options
 from headrace.connectors.native.interface import Format, FormatTable, existing
 from headrace.connectors.native.source import NativeSource, Reading

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from headrace.api import plans
 from headrace.connectors.delta_options import DeltaSinkOptions
-from headrace.connectors.delta_sink import DeltaSink, TwoPhaseOptions
+from headrace.connectors.delta_sink import DeltaSink
 from headrace.connectors.delta_source import DeltaSource, DeltaSourceOptions, read_table
+from headrace.connectors.epoch_sink import TwoPhaseOptions
 from headrace.connectors.options import names, read_options
 from headrace.connectors.sink import Sink
 from headrace.connectors.source import Source

@@ -21,7 +21,7 @@ from headrace.cli.output import Format, Output, counted, note
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-    from headrace.connectors.stream import BatchReport
+    from headrace.connectors.batch_report import BatchReport
     from headrace.pipeline.screening import Unmet
 
 

@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 
 from pyspark.sql import DataFrame
 
-from headrace.connectors.stream_batches import BatchReport
+from headrace.connectors.batch_report import BatchReport
 from headrace.connectors.stream_checkpoint import Pins, Standing
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.spark.failures import explained
@@ -57,7 +57,7 @@ class ActionStream(CheckpointedStream):
             BatchReport(self.name, batch, None, written, files=0, bytes=0, seconds=seconds, replayed=False)
         ]
 
-    def _pins(self, rows: DataFrame, writer: int, tables: dict[str, str]) -> Pins:
+    def _pins(self, rows: DataFrame, writer: int, tables: Mapping[str, Standing]) -> Pins:
         with explained():
             shape = shape_of(rows)
-        return Pins(writer=writer, tables=tables, sources=[*shape.sources, *self._inputs], state=shape.state)
+        return Pins(writer=writer, tables={}, sources=[*shape.sources, *self._inputs], state=shape.state)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from pyspark.sql import DataFrame, SparkSession
 
-from headrace.connectors.stream_batches import BatchReport, BatchWriter, Target
+from headrace.connectors.batch_report import BatchReport
+from headrace.connectors.stream_batches import BatchWriter, Target
 from headrace.connectors.stream_checkpoint import Standing
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import SchemaError
@@ -23,7 +24,7 @@ from headrace.operations.writes import check_can_write
 from headrace.protocol.evolve import evolved
 from headrace.protocol.fit import check_fits, check_partitioning
 
-__all__ = ["BatchReport", "SinkStream", "Target", "check_fit"]
+__all__ = ["SinkStream", "Target", "check_fit"]
 
 
 class SinkStream(CheckpointedStream):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pyspark.sql import DataFrame, SparkSession
 
 from headrace import metrics
+from headrace.connectors.batch_report import BatchReport
 from headrace.connectors.delta_options import DeltaSinkOptions
 from headrace.errors import ConflictError
 from headrace.log.address import TableAddress
@@ -34,25 +35,6 @@ class Target:
     options: DeltaSinkOptions
     schema: StructType
     select: Callable[[DataFrame], DataFrame] | None = None
-
-
-@dataclass(frozen=True)
-class BatchReport:
-    """What one batch did to one sink's table. A `replayed` batch was there already, and wrote nothing.
-
-    For a keyed sink, `rows` are those inserted, updated or deleted.
-    """
-
-    sink: str
-    batch: int
-    version: int | None
-    """None where the sink is no table."""
-
-    rows: int
-    files: int
-    bytes: int
-    seconds: float
-    replayed: bool
 
 
 class BatchWriter:

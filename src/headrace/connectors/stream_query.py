@@ -12,8 +12,8 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.streaming.query import StreamingQuery
 
+from headrace.connectors.batch_report import BatchReport
 from headrace.connectors.sink_options import SinkOptions
-from headrace.connectors.stream_batches import BatchReport
 from headrace.connectors.stream_checkpoint import Pins, Standing, StreamCheckpoint
 from headrace.errors import SchemaError, UsageError
 from headrace.failpoints import failpoint

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
     from pyspark.sql.streaming.query import StreamingQuery
 
-    from headrace.connectors.stream import BatchReport
+    from headrace.connectors.batch_report import BatchReport
     from headrace.pipeline.jobs import Observer
     from headrace.pipeline.screening import Unmet
 

@@ -9,11 +9,12 @@ from functools import partial
 from pyspark.sql import DataFrame
 
 from headrace.connectors.action_stream import ActionStream
+from headrace.connectors.batch_report import BatchReport
 from headrace.connectors.delta_options import DeltaSinkOptions
 from headrace.connectors.native.stream import NativeStream, NativeTarget
 from headrace.connectors.records.readings import RECORD
 from headrace.connectors.records.rejects import Rejects
-from headrace.connectors.stream import BatchReport, SinkStream, Target
+from headrace.connectors.stream import SinkStream, Target
 from headrace.connectors.stream_checkpoint import StreamCheckpoint
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import HeadraceError

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from pyspark.sql import DataFrame, SparkSession
 
-from headrace.connectors.stream import BatchReport
+from headrace.connectors.batch_report import BatchReport
 from headrace.errors import HeadraceError
 from headrace.pipeline.graph import Graph
 from headrace.pipeline.planner import Plan

@@ -52,7 +52,7 @@ from headrace.storage.records import Record, decode_record
 from headrace.storage.store import MissingFileError, Store
 
 if TYPE_CHECKING:
-    from headrace.connectors.delta_sink import TwoPhaseOptions
+    from headrace.connectors.epoch_sink import TwoPhaseOptions
     from headrace.connectors.sink import Sink
 
 logger = logging.getLogger(__name__)

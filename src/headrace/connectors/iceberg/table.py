@@ -6,7 +6,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
-from headrace.connectors.delta_sink import TwoPhaseOptions
+from headrace.connectors.epoch_sink import TwoPhaseOptions
 from headrace.connectors.iceberg import upkeep
 from headrace.connectors.iceberg.catalogs import Place, is_local
 from headrace.connectors.iceberg.commits import Commits, as_properties

@@ -22,7 +22,7 @@ from headrace.storage.store import Store
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-    from headrace.connectors.delta_sink import TwoPhaseOptions
+    from headrace.connectors.epoch_sink import TwoPhaseOptions
     from headrace.connectors.sink import Sink
     from headrace.spark.jars import Package
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame, SparkSession
 
 from headrace import metrics
+from headrace.connectors.batch_report import BatchReport
 from headrace.connectors.native.conflicts import despite_conflicts
 from headrace.connectors.native.interface import FormatTable, Head, Marking, Written
 from headrace.connectors.sink_options import SinkOptions
-from headrace.connectors.stream_batches import BatchReport
 from headrace.connectors.stream_checkpoint import Standing
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import CheckpointError, CommitUnknownError, ConflictError, CorruptTableError
