@@ -4,11 +4,12 @@ import json
 import re
 
 import pytest
+from py4j.protocol import Py4JJavaError
 from typer.testing import CliRunner
 
 import headrace
 from headrace.cli.main import app
-from headrace.spark.bridge import has_class
+from headrace.spark.bridge import has_class, shipped_class
 from headrace.spark.materialized import materialized, outliving_executors
 from headrace.spark.stores import GCS, hadoop_url, route_to
 from headrace.storage import open_store
@@ -38,6 +39,31 @@ def test_a_stream_with_state_on_s3_renames_nothing_and_survives_a_restart_and_a_
     assert len(delta_rs(words.location, storage_options=s3.delta_rs_options)) == 5
     assert any("/checkpoint/state/" in line for line in s3_proxy.requests)
     assert [line for line in s3_proxy.requests if line.startswith("COPY")] == []
+
+
+def test_a_checkpoint_on_s3_looks_for_no_file_that_it_knows_of_and_replaces_none(spark, s3, s3_proxy):
+    store = open_store(s3.bucket(), s3_proxy.options)
+    path, hadoop = spark._jvm.org.apache.hadoop.fs.Path, spark._jsc.hadoopConfiguration()
+    root = path(hadoop_url(spark, store.locate("offsets")))
+    manager = getattr(spark._jvm, shipped_class(spark, "HeadraceS3Checkpoints"))(root, hadoop)
+
+    def write(batch):
+        file = manager.createAtomic(path(root, batch), False)
+        file.writeBytes("ours")
+        file.close()
+
+    write("0")
+    s3_proxy.requests.clear()
+    assert [manager.exists(path(root, batch)) for batch in "01"] == [True, False]
+    assert manager.open(path(root, "0")).readAllBytes() == b"ours"
+    assert [line.split()[0] for line in s3_proxy.requests] == ["GET"]
+
+    store.write("offsets/1", b"another's")
+    with pytest.raises(Py4JJavaError):
+        write("1")
+    assert store.read("offsets/1") == b"another's"
+    manager.delete(path(root, "0"))
+    assert not manager.exists(path(root, "0"))
 
 
 def test_tables_of_one_bucket_keep_their_own_keys_in_one_query(spark, s3, tmp_path):

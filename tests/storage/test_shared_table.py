@@ -41,3 +41,15 @@ def test_our_writer_and_delta_rs_appending_at_once_on_s3_lose_nothing(s3):
     rows = delta_rs(table.location, storage_options=s3.delta_rs_options)
     assert sorted(row["id"] for row in rows) == list(range(2 * APPENDS))
     assert headrace.open_table(table.location).snapshot().totals().rows == 2 * APPENDS
+
+
+def test_a_path_table_does_not_read_its_own_commits_back(s3, s3_proxy):
+    properties = {"headrace.uniformIceberg": "false"}
+    with headrace.create_table(
+        s3.bucket(), "id BIGINT", properties=properties, storage_options=s3_proxy.options
+    ) as table:
+        table.append(pa.table({"id": [0]}))
+        s3_proxy.requests.clear()
+        result = table.append(pa.table({"id": [1]}))
+        assert result.timestamp == table.snapshot().timestamp
+    assert [line for line in s3_proxy.requests if line.startswith("GET") and line.endswith(".json")] == []

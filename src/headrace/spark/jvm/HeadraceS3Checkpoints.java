@@ -7,6 +7,7 @@ package org.apache.spark.sql.classic;
 
 import java.io.FileNotFoundException;
 import java.io.IOException;
+import java.util.*;
 import java.util.concurrent.CompletableFuture;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.fs.*;
@@ -18,6 +19,10 @@ public class HeadraceS3Checkpoints extends FileSystemBasedCheckpointFileManager 
   private static final String IF_ABSENT = "fs.option.create.conditional.overwrite";
   private final boolean onS3;
   private final boolean conditional;
+  // The lengths of the last batch files that this manager wrote. Spark looks for each several times.
+  private final Map written = Collections.synchronizedMap(new LinkedHashMap() {
+    protected boolean removeEldestEntry(Map.Entry eldest) { return size() > 32; }
+  });
 
   // A query uses its manager for other paths too, such as a local source's.
   public HeadraceS3Checkpoints(Path root, Configuration hadoop) throws IOException {
@@ -41,7 +46,7 @@ public class HeadraceS3Checkpoints extends FileSystemBasedCheckpointFileManager 
       if (!overwrite && conditional) {
         ((FSBuilder) file).must(IF_ABSENT, "true");
       }
-      return new Upload((FSDataOutputStream) ((FSBuilder) file).build());
+      return new Upload((FSDataOutputStream) ((FSBuilder) file).build(), path, isBatchFile(path) ? written : null);
     } catch (IOException error) {
       throw unchecked(error);
     }
@@ -52,15 +57,49 @@ public class HeadraceS3Checkpoints extends FileSystemBasedCheckpointFileManager 
     if (!onS3 || !isBatchFile(path)) {
       return super.exists(path);
     }
+    if (written.containsKey(path)) {
+      return true;
+    }
+    // Spark asks before it writes the next batch. Were that one there after all, the PUT would be refused.
+    if (conditional && written.containsKey(previous(path))) {
+      return false;
+    }
     try {
-      CompletableFuture opening = (CompletableFuture) ((FSBuilder) fs().openFile(path)).build();
-      ((FSDataInputStream) FutureIO.awaitFuture(opening)).close();
+      opened(path).close();
       return true;
     } catch (FileNotFoundException absent) {
       return false;
     } catch (IOException error) {
       throw unchecked(error);
     }
+  }
+
+  public FSDataInputStream open(Path path) {
+    try {
+      return written.containsKey(path) ? opened(path) : super.open(path);
+    } catch (IOException error) {
+      throw unchecked(error);
+    }
+  }
+
+  public void delete(Path path) {
+    written.remove(path);
+    super.delete(path);
+  }
+
+  // With its length given, an object is not asked for until it is read.
+  private FSDataInputStream opened(Path path) throws IOException {
+    FSBuilder file = (FSBuilder) fs().openFile(path);
+    Object length = written.get(path);
+    if (length != null) {
+      file.opt("fs.option.openfile.length", length.toString());
+    }
+    return (FSDataInputStream) FutureIO.awaitFuture((CompletableFuture) file.build());
+  }
+
+  private static Path previous(Path batch) {
+    long number = Long.parseLong(batch.getName().replace(".compact", ""));
+    return new Path(batch.getParent(), Long.toString(number - 1));
   }
 
   private static boolean isBatchFile(Path path) {
@@ -76,17 +115,24 @@ public class HeadraceS3Checkpoints extends FileSystemBasedCheckpointFileManager 
   // The object appears when the stream is closed, whole, and never if it is cancelled.
   static class Upload extends CheckpointFileManager$CancellableFSDataOutputStream {
     private final FSDataOutputStream upload;
+    private final Path path;
+    private final Map lengths;
     private boolean ended;
 
-    Upload(FSDataOutputStream upload) {
+    Upload(FSDataOutputStream upload, Path path, Map lengths) {
       super(upload);
       this.upload = upload;
+      this.path = path;
+      this.lengths = lengths;
     }
 
     public synchronized void close() throws IOException {
       if (!ended) {
         ended = true;
         upload.close();
+        if (lengths != null) {
+          lengths.put(path, Long.valueOf(upload.getPos()));
+        }
       }
     }
 
