@@ -36,6 +36,7 @@ from headrace.mirror.delta import DeltaMirror
 from headrace.mirror.delta_audit import check_ends_as_ours
 from headrace.mirror.service import Mirrors
 from headrace.operations.companions import CHANGE_FOLDER
+from headrace.protocol.features import check_writable
 from headrace.protocol.layout import DELETED_FILE_RETENTION, deleted_file_retention
 from headrace.retry import RetryPolicy, retry
 from headrace.storage.store import Store
@@ -133,7 +134,10 @@ class _Sweep:
         failpoint("vacuum.listed")
         claims = self._claims()
         failpoint("vacuum.claimed")
-        needs = Needs(self._log.snapshot())
+        head = self._log.snapshot()
+        # A table that was adopted meanwhile has commits that its `_delta_log` does not show yet.
+        check_writable(self._log.name, head.protocol, head.metadata, managed=self._log.managed)
+        needs = Needs(head)
         aged = {
             path: file
             for path, file in folder.files.items()
