@@ -147,7 +147,11 @@ class Import:
         return log
 
     def _verified(self, log: SqlLog) -> Snapshot:
-        indexed = log.snapshot_of(log.stored_row())
+        row = log.stored_row()
+        indexed = log.snapshot_of(row)
+        if row.state in (State.MANAGED, State.RELEASING):
+            # An earlier adoption has taken effect meanwhile, so the catalog may be ahead of `_delta_log`.
+            indexed = log.snapshot(min(row.version, self._source.latest_version()))
         # A fresh reader starts from the newest checkpoint, and so by another way than the import came.
         if unequal := differences(indexed, FileLog(self._store).snapshot(indexed.version)):
             raise CorruptTableError(
