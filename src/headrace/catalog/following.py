@@ -12,7 +12,7 @@ from headrace.catalog.database import Connection, Database
 from headrace.catalog.migrations import OWNED
 from headrace.catalog.recording import Recorder
 from headrace.catalog.tables import State, TableRow
-from headrace.errors import CorruptTableError, TableNotFoundError
+from headrace.errors import CorruptTableError, TableNotFoundError, VersionNotFoundError
 from headrace.failpoints import failpoint
 from headrace.log.file_log import FileLog, commit_path, first_stamped_version
 from headrace.log.interface import Commit
@@ -69,6 +69,17 @@ class Follower:
             return row
         self._check_same_table(row)
         listing = from_known(self._store, row.version)
+        try:
+            return self._follow(row, listing, up_to, progress)
+        except (CorruptTableError, VersionNotFoundError):
+            if set(listing.commits) <= set(self.source.listing(row.version).commits):
+                raise
+        # What was listed has expired since, in favour of a newer checkpoint.
+        return self.catch_up(tables.current(self._database, row), up_to, progress)
+
+    def _follow(
+        self, row: TableRow, listing: Listing, up_to: int | None, progress: Progress | None
+    ) -> TableRow:
         end = listing.latest if up_to is None else min(up_to, listing.latest)
         if listing.latest < row.version:
             raise self._replaced(row)

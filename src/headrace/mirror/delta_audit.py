@@ -18,7 +18,7 @@ import pyarrow as pa
 from headrace.catalog import forks, versions
 from headrace.catalog.sql_log import SqlLog
 from headrace.catalog.tables import State
-from headrace.errors import CorruptTableError, HeadraceError
+from headrace.errors import CorruptTableError, HeadraceError, StorageError, VersionNotFoundError
 from headrace.failpoints import failpoint
 from headrace.log.checkpoint_files import Checkpoint, write_checkpoint
 from headrace.log.file_log import commit_path, first_stamped_version
@@ -127,11 +127,18 @@ class DeltaAudit:
 
     def _wrong_checkpoints(self) -> Iterator[Finding]:
         for version, names in sorted(self._checkpoints.items()):
-            if self._row.earliest_version <= version <= self._row.version and not self._holds(version, names):
+            if self._row.earliest_version <= version <= self._row.version and self._is_wrong(version, names):
                 findings = [self._set_aside("altered", f"{LOG_FOLDER}/{name}") for name in names]
                 if self._repair:
                     write_checkpoint(self._log.snapshot(version))
                 yield from findings
+
+    def _is_wrong(self, version: int, names: list[str]) -> bool:
+        """A vacuum may expire a checkpoint, or its version in the catalog, after it was listed."""
+        with suppress(VersionNotFoundError):
+            paths = (f"{LOG_FOLDER}/{name}" for name in names)
+            return not self._holds(version, names) and any(map(self._store.stat, paths))
+        return False
 
     def _holds(self, version: int, names: list[str]) -> bool:
         wanted = self._log.snapshot(version)
@@ -139,7 +146,10 @@ class DeltaAudit:
             checkpoint = Checkpoint(self._store, version, names)
             found = ReplayedSnapshot(self._log, checkpoint, [], Commit(version, 0, []), checkpoint.state)
             found.files()
-        except (HeadraceError, pa.ArrowException, KeyError):
+        except (HeadraceError, pa.ArrowException, KeyError) as error:
+            # A store that fails says nothing about the file.
+            if isinstance(error, StorageError) and not isinstance(error, MissingFileError):
+                raise
             return False
         return not differences(found, wanted)
 
