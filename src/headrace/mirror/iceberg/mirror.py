@@ -93,12 +93,17 @@ def publish(
     if not _is_in_charge(head):
         return look(head)
     log = head.log
-    # The Delta mirror is what notices that this catalog is a copy, or an old backup.
-    if isinstance(log, SqlLog) and status.status(log.database, log.stored_row(), "delta").failures:
+    if isinstance(log, SqlLog) and _is_delta_mirror_failing(log):
         raise StorageError(
             f"the Iceberg mirror of {log.name} waits for its Delta mirror", "See `headrace mirror status`."
         )
     return Publisher(head, at_hand or {}, before, rebuild).run()
+
+
+def _is_delta_mirror_failing(log: SqlLog) -> bool:
+    """It is what notices that this catalog is a copy, or an old backup. It ends with a release."""
+    row = log.stored_row()
+    return row.state != State.FOLLOWING and status.status(log.database, row, "delta").failures > 0
 
 
 def _is_in_charge(head: Snapshot) -> bool:
