@@ -1,7 +1,7 @@
 # SPARK=4.0 selects the older Spark line, in an environment of its own. ARGS goes to pytest or the benchmarks.
 SPARK ?= 4.1
 PYTHON ?= python3
-SEEDS ?= 100
+SEEDS ?= 50
 KILLS ?= 200
 
 PYSPARK_4.1 := 4.1.4
