@@ -134,6 +134,17 @@ def test_a_writer_that_slept_past_its_lease_commits_only_files_that_are_there(ta
     assert values(table) == [1]
 
 
+def test_a_transaction_that_slept_past_its_lease_writes_lost_files_again(lake, monkeypatch):
+    table = lake.create_table("slept", "id BIGINT")
+    with lake.transaction() as transaction:
+        transaction.append("slept", ids(1))
+        later = leases.now_millis() + leases.TERM
+        monkeypatch.setattr(leases, "now_millis", lambda: later)
+        [lost] = data_files(table)
+        Path(table.location, lost).unlink()
+    assert values(table) == [1]
+
+
 def test_a_restore_and_a_vacuum_do_not_pass_each_other(table):
     from_vacuum = []
 

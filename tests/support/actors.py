@@ -17,7 +17,7 @@ from headrace.failpoints import armed
 from headrace.filters import parse_filter
 from headrace.log.change import Change
 from headrace.log.identity import Progress, StreamBatch
-from headrace.log.leases import Lease
+from headrace.log.leases import LapsedLeaseError, Lease
 from headrace.maintenance.holds import version_at
 from headrace.maintenance.landing import Rewritten, land
 from headrace.maintenance.selection import Rewrite
@@ -29,7 +29,7 @@ from headrace.units import now_millis
 from tests.support.logs import delta_rs_ids, ids
 
 # What a caller may be told while storage or the catalog fails. Any other error fails the test.
-OUTAGES = (StorageError, UnavailableError, CommitUnknownError)
+OUTAGES = (StorageError, UnavailableError, CommitUnknownError, LapsedLeaseError)
 
 # An id of at least this much also holds a value of the counter: `id // COUNT`.
 COUNT = 1_000_000

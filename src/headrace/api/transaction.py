@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, Self
 from headrace.api import plans
 from headrace.catalog.database import waiting_until
 from headrace.catalog.sql_log import SqlLog
-from headrace.errors import CommitUnknownError, HeadraceError, UsageError
+from headrace.errors import CommitUnknownError, ConflictError, HeadraceError, UsageError
 from headrace.filters import Where
 from headrace.log.change import Change
 from headrace.log.commit import CommitResult, commit_together
 from headrace.log.conflicts import check_conflicts
-from headrace.log.leases import Lease
+from headrace.log.leases import LapsedLeaseError, Lease
 from headrace.log.snapshot import Snapshot
 from headrace.log.staged import followed_by, staged
 from headrace.log.validation import check_actions
@@ -260,7 +260,7 @@ class Transaction:
         try:
             reads = any(one.change and one.change.read for one in tables)
             with self._deadline.bounding_waits():
-                results = replanning(attempt) if reads else attempt()
+                results = replanning(attempt, ConflictError if reads else LapsedLeaseError)
         except CommitUnknownError:
             self._failed = True
             raise

@@ -40,6 +40,10 @@ _LINGER = 60_000
 _SLACK = 2_000
 
 
+class LapsedLeaseError(ConflictError):
+    """Writing the same rows again mends it."""
+
+
 class LeaseRecord(Record, frozen=True, kw_only=True):
     process: Process
     written: int
@@ -120,7 +124,7 @@ def check_written(store: Store, table: str, paths: Iterable[str]) -> None:
     if any(record.vacuuming is not None for record in open_leases(store)) or not all(
         map(store.stat, written)
     ):
-        raise ConflictError(
+        raise LapsedLeaseError(
             f"the lease of a write to {table} lapsed, and a vacuum may have deleted its files",
             "Nothing was committed. Write the rows again.",
         )

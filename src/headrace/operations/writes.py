@@ -112,15 +112,14 @@ def commit_planned(log: Log, plan: Callable[[Snapshot], Change]) -> CommitResult
         return replanning(lambda: commit_or_discard([(log, plan(log.snapshot()))])[0])
 
 
-def replanning(attempt: Callable[[], T]) -> T:
+def replanning(attempt: Callable[[], T], on: type[ConflictError] = ConflictError) -> T:
     """Losing to compaction uses up no attempt: it runs out of files to replace, and must not fail a write."""
     conflicts = itertools.count(1)
 
     def worth_another(error: Exception) -> bool:
-        if isinstance(error, RearrangedError):
-            return True
-        plain = isinstance(error, ConflictError) and not isinstance(error, VersionConflictError)
-        return plain and next(conflicts) < _ATTEMPTS
+        if not isinstance(error, on) or isinstance(error, VersionConflictError):
+            return False
+        return isinstance(error, RearrangedError) or next(conflicts) < _ATTEMPTS
 
     return retry(attempt, RetryPolicy(max_attempts=None, max_delay=2.0, jitter=1.0), retryable=worth_another)
 
