@@ -1,12 +1,14 @@
 """What a hand-over meets between two of its steps: another writer, a vacuum, or a store that fails."""
 
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 import headrace
 from headrace.catalog.following import Follower
 from headrace.failpoints import armed
+from headrace.log.file_log import commit_path
 from headrace.maintenance import vacuum
 from headrace.mirror import delta_audit, iceberg
 from headrace.mirror.background import Background
@@ -48,6 +50,18 @@ def test_a_vacuum_by_path_stops_when_the_table_is_adopted(lake, table, monkeypat
     ):
         vacuum_all(table)
     assert values(lake.table("t")) == [1, 2]
+
+
+def test_a_release_puts_back_the_log_files_that_are_missing(lake, table):
+    lake.import_table(table.location, "t", adopt=True)
+    for id_ in (2, 3):
+        lake.table("t").append(ids(id_))
+    lake.mirrors.sync()
+    lost = Path(table.location, commit_path(lake.table("t").snapshot().version - 1))
+    lost.unlink()
+    lake.release("t")
+    assert lost.exists()
+    assert values(headrace.open_table(table.location)) == [1, 2, 3]
 
 
 def test_an_adoption_is_run_again_while_the_catalog_already_commits(lake, table):

@@ -74,11 +74,15 @@ def release(log: SqlLog, mirrors: Mirrors) -> None:
     if log.row().state == State.MANAGED:
         mirrors.drain(log)
         # The mirror is about to be the only history that counts.
-        for finding in mirrors.verify(log.name, target="delta"):
+        findings = mirrors.verify(log.name, target="delta")
+        if damaged := next((finding for finding in findings if finding.problem != "missing"), None):
             raise CorruptTableError(
-                f"{log.name} cannot be released while {finding.path} is {finding.problem}",
+                f"{log.name} cannot be released while {damaged.path} is {damaged.problem}",
                 f"Run `headrace mirror verify --repair {log.name}`.",
             )
+        if findings:
+            # A vacuum by path that began before the adoption may have expired them.
+            mirrors.verify(log.name, target="delta", repair=True)
         failpoint("release.verified")
         log.database.transact(take_down_fence)
         failpoint("release.closed")
