@@ -183,3 +183,29 @@ def test_inference_keeps_text_that_a_number_would_damage(source):
         "ok BOOLEAN, empty STRING"
     )
     assert opened.read().first().zip == "01234"
+
+
+def test_three_decimals_between_semicolons_need_something_to_go_by(rows, refusal):
+    columns, doubtful = "id INT, amount DECIMAL(9,3)", "id;amount\n1;1.200\n"
+    assert "whether 1.200 is a fraction. Set decimal_separator" in refusal("csv", doubtful, columns)
+    assert rows("csv", doubtful, columns, decimal_separator=".") == [(1, Decimal("1.2"))]
+    assert rows("csv", "id;amount;rate\n1;1.200;0,5\n", columns) == [(1, Decimal(1200))]
+    assert rows("csv", "id;amount;rate\n1;1.200;0.5\n", columns) == [(1, Decimal("1.2"))]
+
+
+def test_what_spark_writes_is_refused_until_its_escape_is_given(spark, rows, refusal, landing):
+    people = [(1, 'say "hi", twice'), (2, '{"k":1}'), (3, 'a\\b\n5"')]
+    spark.createDataFrame(people, PEOPLE).coalesce(1).write.csv(str(landing), mode="append", header=True)
+    assert r"Set escape = '\\'" in refusal("csv", None, PEOPLE)
+    assert rows("csv", None, PEOPLE, escape="\\") == people
+
+
+def test_a_backslash_that_ends_a_value_or_precedes_a_doubled_quote_is_text(rows):
+    content = 'id,name\n1,"C:\\"\n2,"a\\""b"\n'
+    assert rows("csv", content, PEOPLE) == [(1, "C:\\"), (2, 'a\\"b')]
+
+
+def test_a_zone_is_refused_by_an_abbreviation_that_several_have(rows, refusal):
+    assert "such as BST" in refusal("csv", "at\n2024-07-02 13:05:00 BST\n", "at TIMESTAMP")
+    [cest], [gmt] = rows("csv", "at\n2024-07-02 13:05:00 CET\n2024-07-02 11:05:00 GMT\n", "at TIMESTAMP")
+    assert cest == gmt

@@ -121,3 +121,8 @@ def test_a_key_that_arrives_after_inference_is_not_dropped_in_silence(source, re
 
 def test_records_inside_a_wrapper_are_not_read_as_one_row_of_nulls(refusal):
     assert "Its keys are data" in refusal("json", json.dumps({"data": RECORDS}, indent=1), PEOPLE)
+
+
+def test_a_key_that_only_some_records_spell_another_way_is_refused(refusal):
+    content = '{"id":1,"full_name":"a"}\n{"id":2,"fullName":"b"}\n'
+    assert "it has the key 'fullName'" in refusal("json", content, "id INT, full_name STRING")

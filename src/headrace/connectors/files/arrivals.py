@@ -106,5 +106,6 @@ class Arrivals:
                     f"{self._folder.store.locate(name)} changed after it was read: it had {read:,} bytes, "
                     f"and has {info.size:,}. A file is read once, so the change is not in the table",
                     "Put the new records in a new file and remove this one, or load the sink again with --reset. "
+                    "Only that mends a last record that was read cut short. "
                     "A longer settle_time waits for slow writers, and on_changed_file = 'ignore' reads on.",
                 )

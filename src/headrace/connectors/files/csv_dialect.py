@@ -9,7 +9,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from headrace.connectors.files import encodings
@@ -29,6 +29,9 @@ _RECORDS = 100
 _TITLE_RECORDS = 30
 _NUMBER = {separator: re.compile(pattern) for separator, pattern in NUMBERS.items()}
 _NEEDS_RESPELLING = re.compile("[0-9][,' \xa0\u202f\u2019][0-9]|[.]000$")
+_ONE_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+# A quoted value and, if it ends at a backslash with more text to come, the first of that text.
+_QUOTED = re.compile(rf'(?<![^{_DELIMITERS}\r\n])"(?:[^"]++|"")*+(?:(?<=\\)"([^\s{_DELIMITERS}])|")?')
 _FIGURES = re.compile(r"[-+]?\d[\d.,:/ -]*")
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\r?$', re.IGNORECASE | re.MULTILINE)
 
@@ -101,6 +104,31 @@ def decimal_separator(file: str, rows: Rows, numeric: Sequence[int]) -> str | No
             "Correct the file, or set decimal_separator to '.' or ','.",
         )
     return next(iter(shown), None)
+
+
+def semicolon_decimal(file: str, rows: Rows, numeric: Sequence[int], width: int) -> str | None:
+    """Semicolons often go with decimal commas, so 1.200 needs another column to say what it is."""
+    values = (row[i].strip() for row in rows for i in numeric if i < len(row))
+    if not (doubtful := next(filter(_ONE_GROUP.fullmatch, values), None)):
+        return None
+    if shown := decimal_separator(file, rows, columns_of_numbers(rows, width)):
+        return shown
+    raise BadRecordError(
+        f"{file}: nothing in it shows whether {doubtful} is a fraction",
+        "Set decimal_separator to '.' or ','.",
+    )
+
+
+def with_doubled_quotes(sample: Sample, escape: str | None) -> Sample:
+    """Return a sample as RFC 4180 would have it. Backslashes before quotes need `escape` to be given."""
+    if escape == "\\":
+        return replace(sample, text=re.sub(r'\\([\\"])', r"\1\1", sample.text))
+    if escape is None and '\\"' in sample.text and any(value[1] for value in _QUOTED.finditer(sample.text)):
+        raise BadRecordError(
+            f"{sample.file}: it has a backslash before a quote inside a value, as Spark's writer puts one",
+            "Set escape = '\\\\' or, if the backslash is part of the value, escape = '\"'.",
+        )
+    return sample
 
 
 def is_plain(value: str) -> bool:

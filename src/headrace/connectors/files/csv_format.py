@@ -14,13 +14,15 @@ from headrace.connectors.files.csv_dialect import (
     find_header,
     has_quoted_line_break,
     is_plain,
+    semicolon_decimal,
+    with_doubled_quotes,
 )
 from headrace.connectors.files.csv_inference import inferred_types
 from headrace.connectors.files.formats import FILE, FileFormat, Files, Load, Scan
 from headrace.connectors.files.layout import Layout
 from headrace.connectors.files.names import folded, positions
 from headrace.connectors.files.options import CsvOptions
-from headrace.connectors.files.samples import Sample, in_parallel, sample
+from headrace.connectors.files.samples import SAMPLE_BYTES, Sample, in_parallel, sample
 from headrace.connectors.records.readings import (
     NO_TEXT,
     PROBLEM,
@@ -40,6 +42,7 @@ from headrace.storage.store import FileInfo, Store
 _UNSPLIT = "_headrace_unsplit"
 _QUOTES_BYTES = 1 << 20
 _SURVEYED_FILES = 8
+_ESCAPED = r'\\[\\"]'
 _JOINING = (
     f"'escape', {literal(chr(34))}, 'ignoreLeadingWhiteSpace', 'false', 'ignoreTrailingWhiteSpace', 'false'"
 )
@@ -70,7 +73,7 @@ class CsvFormat(FileFormat[CsvDialect]):
 
     def survey(self, files: Files, declared: StructType | None) -> tuple[str, ...] | None:
         def header_of(name: str) -> Header | None:
-            found = sample(self._store, name, self._options.encoding)
+            found = self._sample(name)
             header = find_header(found, self._options, declared.names if declared else ())
             if header and not declared and self._options.header:
                 _check_header(found.file, header)
@@ -91,12 +94,12 @@ class CsvFormat(FileFormat[CsvDialect]):
         return StructType(tuple(map(Field, layout.names, types)))
 
     def check_header(self, name: str, layout: Layout, columns: StructType) -> None:
-        found = sample(self._store, name, self._options.encoding)
+        found = self._sample(name)
         if header := find_header(found, self._options, columns.names):
             self._places(found.file, header, layout, columns)
 
     def dialect(self, name: str, info: FileInfo, layout: Layout, columns: StructType) -> CsvDialect | None:
-        found = sample(self._store, name, self._options.encoding)
+        found = self._sample(name)
         header = find_header(found, self._options, columns.names)
         if header is None:
             return None
@@ -139,7 +142,7 @@ class CsvFormat(FileFormat[CsvDialect]):
             {
                 "header": self._options.header and not dialect.above,
                 "sep": dialect.delimiter.replace("\\", "\\\\"),
-                "escape": '"',
+                "escape": self._options.escape or '"',
                 "encoding": encodings.spark_charset(dialect.encoding),
                 "multiLine": dialect.multiline or encodings.is_wide(dialect.encoding),
                 # Otherwise a quote that is left open takes in all records up to the next quote.
@@ -171,6 +174,10 @@ class CsvFormat(FileFormat[CsvDialect]):
     def read(self, scanned: DataFrame, layout: Layout, columns: StructType) -> Records:
         readings = {c.name: self._value(f"c{i}", c).held_to(c) for i, c in enumerate(columns)}
         return Records(scanned, readings, FILE, "line")
+
+    def _sample(self, name: str, length: int = SAMPLE_BYTES) -> Sample:
+        found = sample(self._store, name, self._options.encoding, length)
+        return with_doubled_quotes(found, self._options.escape)
 
     def _places(
         self, file: str, header: Header, layout: Layout, columns: StructType
@@ -211,6 +218,8 @@ class CsvFormat(FileFormat[CsvDialect]):
         if "void" in types.values() and (given or header.delimiter != ","):
             numbers = columns_of_numbers(header.rows, len(header.names))
         decimal = given or decimal_separator(file, header.rows, numbers)
+        if decimal is None and header.delimiter == ";":
+            decimal = semicolon_decimal(file, header.rows, numbers, len(header.names))
         values = (row[i] for row in header.rows for i in numbers if i < len(row))
         if decimal == "." and not given and all(map(is_plain, values)):
             decimal = None
@@ -221,7 +230,7 @@ class CsvFormat(FileFormat[CsvDialect]):
         if given is False or not (given or '"' in found.text):
             return False
         if not found.whole:
-            found = sample(self._store, name, self._options.encoding, _QUOTES_BYTES)
+            found = self._sample(name, _QUOTES_BYTES)
         breaks = has_quoted_line_break(found, delimiter, lenient=self._options.dead_letter and not given)
         if (breaks or given) and not found.whole:
             self._check_quotes(name, info, found)
@@ -234,6 +243,8 @@ class CsvFormat(FileFormat[CsvDialect]):
             "text", StructType((Field("value", "string"),)), {"wholetext": wide}
         )
         text = f"decode(binary(value), {literal(found.encoding if wide else 'iso-8859-1')})"
+        if self._options.escape == "\\":
+            text = f"regexp_replace({text}, {literal(_ESCAPED)}, '')"
         quotes = f"sum(octet_length({text}) - octet_length(replace({text}, {literal(chr(34))})))"
         if lines.selectExpr(quotes).collect()[0][0] % 2:
             raise BadRecordError(

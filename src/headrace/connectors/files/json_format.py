@@ -170,15 +170,15 @@ class JsonFormat(FileFormat[JsonDialect]):
 
     def _check_keys(self, found: Sample, layout: Layout, columns: StructType) -> None:
         """A key that a record lacks is NULL, so one that is spelled another way would be lost in silence."""
-        keys = dict.fromkeys(key for keys in _keys(found) for key in keys)
-        others = [key for key in keys if not columns.find(key)]
-        lacking = {loose(name): name for name in columns.names if name.lower() not in map(str.lower, keys)}
-        if alike := next((key for key in others if loose(key) in lacking), None):
-            raise BadRecordError(
-                f"{found.file}: it has the key {alike!a}, and the column is {lacking[loose(alike)]!a}",
-                "Only their case may differ. Declare the column as the files spell it, in backticks.",
-            )
-        self._announce_new(found.file, others, layout, columns)
+        for keys in dict.fromkeys(_keys(found)):
+            others, present = [key for key in keys if not columns.find(key)], set(map(str.lower, keys))
+            lacking = {loose(name): name for name in columns.names if name.lower() not in present}
+            if alike := next((key for key in others if loose(key) in lacking), None):
+                raise BadRecordError(
+                    f"{found.file}: it has the key {alike!a}, and the column is {lacking[loose(alike)]!a}",
+                    "Only their case may differ. Declare each spelling that the files have, in backticks.",
+                )
+            self._announce_new(found.file, others, layout, columns)
 
 
 def _only_keys(layout: Layout, columns: StructType) -> tuple[str, ...] | None:

@@ -73,6 +73,7 @@ class CsvOptions(TextOptions, ColumnOptions):
     delimiter: str | None = option(_delimiter, None)
     header: bool = option(flag, True)
     skip_lines: int | None = option(whole_number(0), None)
+    escape: str | None = option(one_of('"', "\\"), None)
     decimal_separator: str | None = option(one_of(".", ","), None)
 
 

@@ -21,6 +21,8 @@ _MONTH = (
     "((?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
     "|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?))"
 )
+# Each of these stands for several zones. Java reads BST as Bangladesh's.
+_SHARED_ZONES = r"(?<![A-Za-z])(AC|AR|AS|BS|CS|EC|IS|NS|SS)T\s*$"
 _REMEDY = "Correct it, or declare the column with a type that fits"
 
 
@@ -80,7 +82,8 @@ def exact(text: str, type_: str, options: ValueOptions) -> str:
     if type_ == "timestamp":
         if options.timestamp_format:
             return f"try_to_timestamp(trim({text}), {literal(options.timestamp_format)})"
-        return _instant(text, name, f"WHEN {dashed} THEN {cast}", "")
+        doubtful = f"endswith(rtrim({text}), 'T') AND {matches(text, _SHARED_ZONES)}"
+        return _instant(text, name, f"WHEN {doubtful} THEN NULL WHEN {dashed} THEN {cast}", "")
     if type_ == "timestamp_ntz":
         if options.timestamp_format:
             pattern = literal(options.timestamp_format)
@@ -141,9 +144,12 @@ def _lacks(text: str, letters: str) -> str:
 
 def advice(type_: str) -> str:
     if type_ == "date":
-        return "; date_format says how dates are written, such as 'dd/MM/yyyy'"
+        return "; date_format says how dates are written, such as 'd/M/yyyy'"
     if type_.startswith("timestamp"):
-        return "; timestamp_format says how times are written, such as 'dd/MM/yyyy HH:mm'"
+        return (
+            "; timestamp_format says how times are written, such as 'd/M/yyyy H:mm'. Read seconds since 1970 "
+            "as BIGINT, and a time with a zone such as BST or CST as STRING, and convert it in the query"
+        )
     return "; if the value means NULL, set null_value"
 
 
