@@ -16,6 +16,7 @@ from headrace.errors import ConflictError, CorruptTableError, UnsupportedFeature
 from headrace.failpoints import failpoint
 from headrace.log.commit import stamp
 from headrace.log.file_log import commit_path
+from headrace.log.listing import list_log
 from headrace.log.snapshot import Snapshot
 from headrace.mirror.service import Mirrors
 from headrace.protocol.actions import Action
@@ -75,13 +76,14 @@ def release(log: SqlLog, mirrors: Mirrors) -> None:
         mirrors.drain(log)
         # The mirror is about to be the only history that counts.
         findings = mirrors.verify(log.name, target="delta")
-        if damaged := next((finding for finding in findings if finding.problem != "missing"), None):
+        # A vacuum by path that began before the adoption may have expired what precedes a checkpoint.
+        kept = log.store.locate(commit_path(max(list_log(log.store).checkpoints, default=0)))
+        if damaged := next((f for f in findings if f.problem != "missing" or f.path >= kept), None):
             raise CorruptTableError(
                 f"{log.name} cannot be released while {damaged.path} is {damaged.problem}",
                 f"Run `headrace mirror verify --repair {log.name}`.",
             )
         if findings:
-            # A vacuum by path that began before the adoption may have expired them.
             mirrors.verify(log.name, target="delta", repair=True)
         failpoint("release.verified")
         log.database.transact(take_down_fence)
