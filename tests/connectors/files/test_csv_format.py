@@ -203,6 +203,7 @@ def test_what_spark_writes_is_refused_until_its_escape_is_given(spark, rows, ref
 def test_a_backslash_that_ends_a_value_or_precedes_a_doubled_quote_is_text(rows):
     content = 'id,name\n1,"C:\\"\n2,"a\\""b"\n'
     assert rows("csv", content, PEOPLE) == [(1, "C:\\"), (2, 'a\\"b')]
+    assert rows("csv", 'name^id\n"C:\\"^1\n', PEOPLE, delimiter="^") == [(1, "C:\\")]
 
 
 def test_a_zone_is_refused_by_an_abbreviation_that_several_have(rows, refusal):

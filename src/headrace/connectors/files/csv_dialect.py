@@ -119,11 +119,12 @@ def semicolon_decimal(file: str, rows: Rows, numeric: Sequence[int], width: int)
     )
 
 
-def with_doubled_quotes(sample: Sample, escape: str | None) -> Sample:
+def with_doubled_quotes(sample: Sample, options: CsvOptions) -> Sample:
     """Return a sample as RFC 4180 would have it. Backslashes before quotes need `escape` to be given."""
-    if escape == "\\":
+    if options.escape == "\\":
         return replace(sample, text=re.sub(r'\\([\\"])', r"\1\1", sample.text))
-    if escape is None and '\\"' in sample.text and any(value[1] for value in _QUOTED.finditer(sample.text)):
+    suspects = _QUOTED.finditer(sample.text) if options.escape is None and '\\"' in sample.text else ()
+    if any(value[1] not in (None, options.delimiter) for value in suspects):
         raise BadRecordError(
             f"{sample.file}: it has a backslash before a quote inside a value, as Spark's writer puts one",
             "Set escape = '\\\\' or, if the backslash is part of the value, escape = '\"'.",

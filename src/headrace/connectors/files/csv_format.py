@@ -177,7 +177,7 @@ class CsvFormat(FileFormat[CsvDialect]):
 
     def _sample(self, name: str, length: int = SAMPLE_BYTES) -> Sample:
         found = sample(self._store, name, self._options.encoding, length)
-        return with_doubled_quotes(found, self._options.escape)
+        return with_doubled_quotes(found, self._options)
 
     def _places(
         self, file: str, header: Header, layout: Layout, columns: StructType
