@@ -79,6 +79,9 @@ def first_look(page, lake: Lake, address: str, proof: str) -> float:
     with closing(lake), serving(dashboard_app(lake), Access(), 0) as url:
         started = time.perf_counter()
         page.goto(f"{url}/{address}", wait_until="commit")
+        # The driver's own wait backs off to looking twice a second.
+        while not page.query_selector("main:not([aria-busy])") and time.perf_counter() < started + 30:
+            time.sleep(0.025)
         text = drawn(page).inner_text("main")
         millis = (time.perf_counter() - started) * 1000
         page.goto("about:blank")
