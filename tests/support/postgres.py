@@ -26,12 +26,13 @@ def why_unavailable() -> str | None:
 
 
 class PostgresServer:
-    """A context manager. The server has PostgreSQL's default settings, durability included."""
+    """A context manager. The server has PostgreSQL's defaults, durability included, but for `settings`."""
 
     user = "headrace"
     database = "postgres"
 
-    def __init__(self) -> None:
+    def __init__(self, settings: dict[str, str] | None = None) -> None:
+        self._settings = settings or {}
         self._programs = find_programs()
         if self._programs is None:
             raise RuntimeError(why_unavailable())
@@ -54,6 +55,7 @@ class PostgresServer:
         with (self._folder / "data/postgresql.conf").open("a") as settings:
             settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\n")
             settings.write("unix_socket_directories = ''\nmax_connections = 200\n")
+            settings.writelines(f"{name} = '{value}'\n" for name, value in self._settings.items())
         self.start()
         return self
 
