@@ -146,7 +146,8 @@ def test_a_pipeline_on_a_cluster_survives_a_killed_executor_and_speculation(
     )
     monkeypatch.setenv("PYSPARK_PYTHON", "/bin/false")
     catalog_url = postgres.catalog_url()
-    conf = {
+    shared_secret = {"spark.authenticate": "true", "spark.authenticate.secret": "of-the-cluster"}
+    conf = shared_secret | {
         "spark.driver.host": "127.0.0.1",
         "spark.ui.enabled": "false",
         "spark.executor.memory": "600m",
@@ -163,7 +164,7 @@ def test_a_pipeline_on_a_cluster_survives_a_killed_executor_and_speculation(
         deployment.land(file, ({"id": n, "file": file} for n in range(file * ROWS, (file + 1) * ROWS)))
 
     land(0)
-    with Cluster(deployment.folder / "cluster") as cluster:
+    with Cluster(deployment.folder / "cluster", shared_secret) as cluster:
         options = ["--master", cluster.url, "--catalog", catalog_url, *settings(conf), *deployment.logged]
         with Run(deployment.pipeline, *deployment.options, *options) as run:
 
@@ -186,6 +187,7 @@ def test_a_pipeline_on_a_cluster_survives_a_killed_executor_and_speculation(
             assert run.finish() == 0, run.output
 
     assert f"{deployment.folder}/names is a local path" in run.output
+    assert '"spark.network.crypto.enabled":"true"' in deployment.events()
     assert "SparkListenerExecutorRemoved" in deployment.events()
     assert '"Speculative":true' in deployment.events()
     tables = f"{deployment.root}/tables"

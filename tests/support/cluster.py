@@ -22,10 +22,11 @@ def children(pid):
 
 
 class Cluster:
-    """A context manager. Everything that it logs is under `folder`."""
+    """A context manager. Everything that it logs is under `folder`. `settings` go to the master and the workers."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, settings):
         self.folder, self._processes = folder, []
+        self._settings = " ".join(f"-D{name}={value}" for name, value in settings.items())
         [self._port] = free_ports(1)
         self.url = f"spark://127.0.0.1:{self._port}"
 
@@ -61,7 +62,7 @@ class Cluster:
             "SPARK_HOME": str(SPARK_HOME),
             "SPARK_LOCAL_IP": host,
             "SPARK_LOCAL_DIRS": str(self.folder / "scratch"),
-            "SPARK_DAEMON_JAVA_OPTS": f"{QUICK_JVM} -Dspark.master.rest.enabled=false",
+            "SPARK_DAEMON_JAVA_OPTS": f"{QUICK_JVM} -Dspark.master.rest.enabled=false {self._settings}",
             "SPARK_SCALA_VERSION": "2.13",
             "AWS_EC2_METADATA_DISABLED": "true",
         }

@@ -14,6 +14,7 @@ from pyspark.sql import SparkSession
 from headrace.errors import SparkError
 from headrace.spark.failures import explained
 from headrace.spark.java import check_java
+from headrace.spark.runtime.encryption import encryption_settings
 
 _LOOPBACK = "127.0.0.1"
 
@@ -61,6 +62,8 @@ def spark_session(
     settings |= given
     if not submitted and SparkContext._gateway is None:
         _launch(settings, verbose)
+    # Only the JVM knows what spark-defaults.conf says.
+    settings |= encryption_settings(dict(SparkConf().getAll()) | settings, submitted=submitted)
     with explained():
         return SparkSession.builder.config(map=dict(settings)).getOrCreate()
 

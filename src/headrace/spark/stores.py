@@ -23,6 +23,7 @@ from headrace.errors import UsageError
 from headrace.spark import bridge
 from headrace.spark.jars import Package, jars_of, remembered
 from headrace.spark.maven import spark_home
+from headrace.spark.runtime.encryption import check_storage_keys
 from headrace.storage.credentials import StorageOptions, settings_of, use_options
 from headrace.storage.locations import open_store
 from headrace.storage.store import Store
@@ -107,6 +108,7 @@ def route_to(spark: SparkSession, store: Store) -> Route:
     with _lock:
         routes = _state(spark).routes
         if (url.root, settings) not in routes:
+            check_storage_keys(spark, settings, url.root)
             _try_settings(store)
             routes[url.root, settings] = _new_route(spark, url, settings)
         return routes[url.root, settings]
@@ -124,6 +126,7 @@ def hadoop_url(spark: SparkSession, location: str) -> str:
     connection = _connection(url, settings := settings_of(url))
     with _lock:
         if connection.scope not in _state(spark).bound:
+            check_storage_keys(spark, settings, url.root)
             _try_settings(open_store(location))
         if other := _bind(spark, url, connection):
             raise UsageError(

@@ -1,0 +1,1 @@
+"""What a Spark session runs on and with."""
