@@ -4,6 +4,22 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class SourceCount:
+    """What one batch of a sink did with the records of a source.
+
+    Each sink reads a source by itself, so the source has been read as far as the greatest of its sinks' sums
+    of `read`. A record is rejected only once, so `rejected` adds up over all of them.
+    """
+
+    source: str
+    read: int
+    """The records that the batch took, bad and late ones included. A replayed batch takes none."""
+
+    rejected: int
+    """The records that the batch added to the source's table of rejects."""
+
+
+@dataclass(frozen=True)
 class BatchReport:
     """What one batch did to one sink's table. A `replayed` batch was there already, and wrote nothing.
 
@@ -20,3 +36,5 @@ class BatchReport:
     bytes: int
     seconds: float
     replayed: bool
+    sources: tuple[SourceCount, ...] = ()
+    """In a pipeline, the declared sources whose records the sink takes. Lookups are not among them."""
