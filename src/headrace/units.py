@@ -8,13 +8,18 @@ from headrace.errors import UsageError
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
-_QUANTITY = re.compile(r"\s*(?:interval\s+)?(\d{1,18}(?:\.\d{1,18})?)\s*([a-z]*)\s*")
+_QUANTITY = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*([a-z]*)\s*")
+_TERM = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)\s*([a-z]+)\s*")
+_DURATION = re.compile(rf"\s*(?:interval\s+)?(?:{_TERM.pattern})+")
+_LONGEST_SECONDS = 10**8 * 604800
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", start=1) for suffix in ("", "b", "ib")
 }
 _SECONDS = {
     name: seconds
     for seconds, names in {
+        1e-9: "nanosecond nanoseconds",
+        1e-6: "microsecond microseconds",
         0.001: "ms millisecond milliseconds",
         1.0: "s sec secs second seconds",
         60.0: "m min mins minute minutes",
@@ -36,13 +41,16 @@ def parse_size(value: int | str) -> int:
 
 
 def parse_duration(value: timedelta | str) -> timedelta:
-    """Return the length of a duration such as '10 seconds' or Delta's 'interval 7 days'."""
+    """Return the length of a duration such as '10 seconds' or Delta's 'interval 1 week 2 days'."""
     if isinstance(value, timedelta):
         return value
-    match = _QUANTITY.fullmatch(str(value).lower())
-    if not match or match[2] not in _SECONDS or len(match[1]) > 8:
-        raise UsageError(f"{value!r} is not a duration", "Write it like '10 seconds' or '7 days'.")
-    return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
+    text = str(value).lower()
+    terms = _TERM.findall(text) if _DURATION.fullmatch(text) else []
+    if terms and all(unit in _SECONDS for _, unit in terms):
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in terms)
+        if seconds < _LONGEST_SECONDS:
+            return timedelta(seconds=seconds)
+    raise UsageError(f"{value!r} is not a duration", "Write it like '10 seconds' or '7 days'.")
 
 
 def interval_text(duration: timedelta) -> str:

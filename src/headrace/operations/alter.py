@@ -21,7 +21,8 @@ from headrace.protocol.features import (
     protocol_for,
 )
 from headrace.protocol.layout import COLUMN_MAPPING_MODE, layout_of
-from headrace.protocol.properties import check_properties
+from headrace.protocol.properties import check_properties, in_protocol_spelling
+from headrace.protocol.stats_columns import with_stats_columns_followed
 from headrace.retry import retry
 
 # The table's files, or its catalog, depend on the properties that start like this.
@@ -51,6 +52,7 @@ def alter(
 def set_properties(log: Log, properties: Mapping[str, str]) -> CommitResult:
     """Set table properties, and list the features that they turn on."""
     check_properties(properties)
+    properties = in_protocol_spelling(properties)
 
     def edit(base: Snapshot) -> Metadata:
         metadata, mapping = base.metadata, base.layout.column_mapping
@@ -97,6 +99,7 @@ def redefinition(base: Snapshot, metadata: Metadata) -> list[Action]:
     """Return the actions that give a table this metadata, and the protocol that it needs."""
     if metadata == base.metadata:
         return []
+    metadata = with_stats_columns_followed(metadata, base.metadata)
     missing = missing_features(base.protocol, metadata)
     return [protocol_for(listed_features(base.protocol) | missing), metadata] if missing else [metadata]
 

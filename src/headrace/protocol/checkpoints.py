@@ -151,12 +151,13 @@ def _without_parsed(body: dict[str, Any]) -> dict[str, Any]:
 def _add_column(files: pa.Table, metadata: Metadata) -> pa.StructArray:
     fields = {theirs: files[ours].combine_chunks() for theirs, ours in _ADD_COLUMNS.items()}
     fields["dataChange"] = pa.repeat(False, len(files))
-    if is_enabled(metadata, STATS_AS_STRUCT):
+    as_json = is_enabled(metadata, STATS_AS_JSON, default=True)
+    if is_enabled(metadata, STATS_AS_STRUCT, default=not as_json):
         layout = layout_of(metadata)
         fields["stats_parsed"] = struct_stats.stats_as_struct(fields["stats"], layout)
         if layout.partition_columns:
             parsed = struct_stats.partition_values_as_struct(fields["partitionValues"], layout)
             fields["partitionValues_parsed"] = parsed
-    if not is_enabled(metadata, STATS_AS_JSON, default=True):
+    if not as_json:
         del fields["stats"]
     return pa.StructArray.from_arrays(list(fields.values()), list(fields))

@@ -10,8 +10,8 @@ from msgspec.structs import replace as replace_fields
 from headrace.errors import SchemaError, did_you_mean
 from headrace.protocol import layout, uniform, upkeep
 from headrace.protocol.actions import Metadata, Protocol
-from headrace.protocol.features import needed_features, protocol_for
-from headrace.protocol.properties import check_properties
+from headrace.protocol.features import FIELD_METADATA, needed_features, protocol_for
+from headrace.protocol.properties import check_properties, in_protocol_spelling
 from headrace.protocol.schema import (
     COLUMN_ID,
     PHYSICAL_NAME,
@@ -22,6 +22,7 @@ from headrace.protocol.schema import (
     name_needing_mapping,
     nested_types,
     sql_type,
+    without_metadata,
 )
 from headrace.units import now_millis
 
@@ -52,11 +53,12 @@ class TableDefinition:
     def metadata(self, replacing: Metadata | None = None) -> Metadata:
         """Return the metadata of a new table, or of an emptied one that keeps its id and properties.
 
-        Column names that Delta would refuse get column mapping.
+        Column names that Delta would refuse get column mapping. What another table's features left in the
+        schema is dropped.
         """
-        schema, properties = (
-            self.schema,
-            {**(replacing.configuration if replacing else {}), **self.properties},
+        schema = without_metadata(self.schema, tuple(itertools.chain(*FIELD_METADATA.values())))
+        properties = in_protocol_spelling(
+            {**(replacing.configuration if replacing else {}), **self.properties}
         )
         awkward = name_needing_mapping(schema)
         if awkward and properties.setdefault(layout.COLUMN_MAPPING_MODE, "name").lower() == "none":

@@ -15,7 +15,16 @@ from headrace.protocol.layout import (
     is_enabled,
     layout_of,
 )
-from headrace.protocol.schema import TEXT_LENGTH, Field, nested_fields, nested_types, quote_name, sql_type
+from headrace.protocol.schema import (
+    MAPPING_METADATA,
+    TEXT_LENGTH,
+    TYPE_CHANGES,
+    Field,
+    nested_fields,
+    nested_types,
+    quote_name,
+    sql_type,
+)
 
 MANAGED = "headraceManaged"
 CATALOG_ID = "headrace.catalogId"
@@ -55,12 +64,28 @@ ENABLED_BY = {
     TYPE_WIDENING: "typeWidening",
 }
 
+# How the keys start that a feature keeps in a field's metadata. Some engines act on them even where it is off.
+FIELD_METADATA = {
+    "columnMapping": MAPPING_METADATA,
+    "typeWidening": (TYPE_CHANGES,),
+    "identityColumns": ("delta.identity.",),
+    "allowColumnDefaults": ("CURRENT_DEFAULT", "EXISTS_DEFAULT"),
+}
+
 
 def listed_features(protocol: Protocol) -> set[str]:
     """Return every feature that a protocol names or implies."""
     if protocol.min_writer_version >= 7:
         return {*(protocol.writer_features or ()), *(protocol.reader_features or ())}
-    return {name for name, version in _LEGACY.items() if version <= protocol.min_writer_version}
+    implied = {name for name, version in _LEGACY.items() if version <= protocol.min_writer_version}
+    return implied if protocol.min_reader_version >= 2 else implied - {"columnMapping"}
+
+
+def supported_features(protocol: Protocol) -> set[str]:
+    """Return the features that a protocol binds both writers and, where they matter to them, readers to."""
+    for_readers = protocol.reader_features or (["columnMapping"] if protocol.min_reader_version == 2 else [])
+    supported = listed_features(protocol) - _READER_AND_WRITER.difference(for_readers)
+    return {name.removesuffix("-preview") for name in supported}
 
 
 def needed_features(metadata: Metadata) -> set[str]:
@@ -81,7 +106,7 @@ def needed_features(metadata: Metadata) -> set[str]:
 
 
 def missing_features(protocol: Protocol, metadata: Metadata) -> set[str]:
-    return needed_features(metadata) - {name.removesuffix("-preview") for name in listed_features(protocol)}
+    return needed_features(metadata) - supported_features(protocol)
 
 
 def protocol_for(features: Set[str]) -> Protocol:

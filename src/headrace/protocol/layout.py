@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from headrace.errors import CorruptTableError
 from headrace.protocol.actions import Metadata
-from headrace.protocol.schema import Field, StructType, physical_schema
+from headrace.protocol.schema import MAPPING_METADATA, Field, StructType, physical_schema, without_metadata
 from headrace.units import parse_duration, parse_size
 
 COLUMN_MAPPING_MODE = "delta.columnMapping.mode"
@@ -22,6 +22,7 @@ APPEND_ONLY = "delta.appendOnly"
 STATS_AS_JSON = "delta.checkpoint.writeStatsAsJson"
 STATS_AS_STRUCT = "delta.checkpoint.writeStatsAsStruct"
 INDEXED_COLUMNS = "delta.dataSkippingNumIndexedCols"
+STATS_COLUMNS = "delta.dataSkippingStatsColumns"
 CONSUMER_EXPIRY = "headrace.consumerExpiry"
 
 
@@ -49,6 +50,9 @@ def layout_of(metadata: Metadata) -> Layout:
 @lru_cache(maxsize=256)
 def _layout(schema_string: str, partition_columns: tuple[str, ...], mode: str) -> Layout:
     schema = StructType.from_json(schema_string)
+    if mode == "none":
+        # A schema that was copied from a mapped table may still have it, and it then means nothing.
+        schema = without_metadata(schema, MAPPING_METADATA)
     names = []
     for name in partition_columns:
         field = schema.find(name)

@@ -1,12 +1,17 @@
-"""The table properties that may be set, and the values that each takes."""
+"""The table properties that may be set, the values that each takes, and how each is stored."""
 
+import re
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 
 from headrace.errors import UsageError, did_you_mean
 from headrace.protocol import layout, uniform, upkeep
 from headrace.protocol.features import CONSTRAINT_PREFIX, ENABLED_BY
 from headrace.protocol.text import at_least, one_of, parse_flag
-from headrace.units import parse_duration, parse_size
+from headrace.units import interval_text, parse_duration, parse_size
+
+# delta-rs reads only this form. It takes any other for the default, or stops at the first unit.
+_INTERVAL = re.compile(r"interval [0-9]{1,9} (?:millisecond|second|minute|hour|day|week)s?")
 
 
 def _catalog_entry(value: str) -> None:
@@ -45,3 +50,20 @@ def check_properties(properties: Mapping[str, str]) -> None:
                 raise UsageError(f"table property {key}: {error.problem}", error.remedy) from None
         elif key.lower().startswith(("delta.", "headrace.")) and not key.startswith(CONSTRAINT_PREFIX):
             raise UsageError(f"the table property {key} cannot be set{did_you_mean(key, _SETTINGS)}")
+
+
+def in_protocol_spelling(properties: Mapping[str, str]) -> dict[str, str]:
+    """Return properties with Delta's settings spelled as every engine reads them. A bad value stays as it is."""
+    return {key: _spelled(key, value) for key, value in properties.items()}
+
+
+def _spelled(key: str, text: str) -> str:
+    if not (key.startswith("delta.") and key in _SETTINGS):
+        return text
+    try:
+        value = _SETTINGS[key](text)
+    except UsageError:
+        return text
+    if isinstance(value, timedelta):
+        return text if _INTERVAL.fullmatch(text) else interval_text(value)
+    return str(value).lower()

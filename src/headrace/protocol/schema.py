@@ -18,6 +18,7 @@ COLUMN_ID = "delta.columnMapping.id"
 TYPE_CHANGES = "delta.typeChanges"
 TEXT_LENGTH = "__CHAR_VARCHAR_TYPE_STRING"
 PARQUET_FIELD_ID = "parquet.field.id"
+MAPPING_METADATA = ("delta.columnMapping.", "parquet.field.")
 
 INTEGERS = ("byte", "short", "integer", "long")
 FLOATS = ("float", "double")
@@ -188,6 +189,26 @@ def map_fields(schema: StructType, change: Callable[[Field], Field]) -> StructTy
                 return type_
 
     return StructType(tuple(replace(f, type=convert(f.type)) for f in map(change, schema)))
+
+
+def without_metadata(schema: StructType, prefixes: tuple[str, ...]) -> StructType:
+    """Return a schema whose fields, at any depth, lack the metadata whose keys start like this."""
+
+    def strip(type_: DataType) -> DataType:
+        match type_:
+            case ArrayType():
+                return replace(type_, element=strip(type_.element))
+            case MapType():
+                return replace(type_, key=strip(type_.key), value=strip(type_.value))
+            case StructType():
+                return without_metadata(type_, prefixes)
+            case _:
+                return type_
+
+    def kept(f: Field) -> dict[str, Any]:
+        return {key: value for key, value in f.metadata.items() if not key.startswith(prefixes)}
+
+    return StructType(tuple(replace(f, type=strip(f.type), metadata=kept(f)) for f in schema))
 
 
 def relaxed(schema: StructType) -> StructType:
