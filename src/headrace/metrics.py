@@ -101,9 +101,13 @@ BATCH_SECONDS = Histogram("batch_seconds", "Time to compute, write and commit a 
 LAST_BATCH = Gauge("last_batch_timestamp_seconds", "When the last batch ended.", "sink")
 REJECTS = Counter("rows_rejected_total", "Records set aside in a table of rejects.", "sink")
 UNMET = Counter("rows_unmet_total", "Rows that did not meet a rule.", "sink", "rule")
+SOURCE_READ = Counter("source_records_read_total", "Records read, the rejected ones included.", "source")
+SOURCE_WRITTEN = Counter("source_rows_written_total", "Rows written by the sinks that read it.", "source")
+SOURCE_REJECTED = Counter("source_records_rejected_total", "Records put in its table of rejects.", "source")
 LAG_SECONDS = Gauge("lag_seconds", "Time since the sink last held all that its sources had.", "sink")
 LAG_RECORDS = Gauge("lag_records", "Kafka records that the last batch left unread.", "sink")
 UP = Gauge("pipeline_up", "1 while the pipeline's process is running.")
+WAITING = Gauge("pipeline_waiting", "1 while the pipeline, or a part of it, waits for an outage to end.")
 ERRORS = Counter("errors_total", "Errors that stopped a pipeline, by class.", "error")
 
 # Commits

@@ -81,7 +81,7 @@ def test_the_last_error_outlives_a_restart_and_an_edit(home):
         stop.set()
     [again] = runs_in(home)
     assert (again.state, again.error, list(judge_run(again))) == ("stopped", failed.error, [])
-    assert again.id != failed.id
+    assert again.id == failed.id
 
 
 def test_a_failure_to_start_shows_only_for_a_pipeline_that_has_run_and_is_not_running(home):

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
     from headrace.connectors.batch_report import BatchReport
+    from headrace.errors import HeadraceError
     from headrace.pipeline.screening import Unmet
+
+_EVENT_TIME_RULES = ("late", "future_event_time", "null_event_time")
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Progress:
         self._live: Live | None = None
         self._last_select: str | None = None
         self._spinner = Spinner("dots")
+        self._waiting: set[str] = set()
 
     @contextmanager
     def shown(self, *, live: bool) -> Iterator[None]:
@@ -72,6 +76,15 @@ class Progress:
             if self._live is None:
                 note(f"{sink}: started", sink=sink)
 
+    def waiting(self, sinks: list[str], error: "HeadraceError", delay: float) -> None:
+        self._waiting |= set(sinks)
+        line = f"{', '.join(sinks) or 'The run'}: waiting, next try in {delay:.0f} s: {error.problem}"
+        note(line, sinks=sinks, error=type(error).__name__, delay=delay)
+
+    def resumed(self, sinks: list[str]) -> None:
+        self._waiting -= set(sinks)
+        note(f"{', '.join(sinks) or 'The run'}: going on", sinks=sinks)
+
     def batch(self, report: "BatchReport") -> None:
         totals = self.totals[report.sink]
         totals.batches += not report.replayed
@@ -82,16 +95,15 @@ class Progress:
             version = "" if report.version is None else f", version {report.version}"
             note(
                 f"{report.sink}: batch {report.batch} {did} in {report.seconds:.2f} s{version}",
-                **vars(report),
+                **asdict(report),
             )
 
     def unmet(self, unmet: "Unmet") -> None:
         self.totals[unmet.sink].unmet[unmet.rule] += unmet.rows
         if self._live is None:
             fate = f"set aside in {unmet.table}" if unmet.table else "written all the same"
-            note(
-                f"{unmet.sink}: {counted(unmet.rows, 'row')} did not meet {unmet.rule}; {fate}", **vars(unmet)
-            )
+            why = "rejected as" if unmet.rule in _EVENT_TIME_RULES else "did not meet"
+            note(f"{unmet.sink}: {counted(unmet.rows, 'row')} {why} {unmet.rule}; {fate}", **vars(unmet))
 
     def result(self, select: str, rows: "DataFrame", *, whole: bool) -> None:
         values = collect(rows)
@@ -119,7 +131,6 @@ class Progress:
                 "" if totals.version is None else str(totals.version),
             ]
             unmet = [Text(totals.unmet_text)] if expecting else []
-            table.add_row(
-                self._spinner, Text(sink), f"{totals.batches:,}", f"{totals.rows:,}", *latest, *unmet
-            )
+            mark = Text("waiting", "yellow") if sink in self._waiting else self._spinner
+            table.add_row(mark, Text(sink), f"{totals.batches:,}", f"{totals.rows:,}", *latest, *unmet)
         return table

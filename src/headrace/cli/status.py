@@ -8,9 +8,11 @@ import typer
 from headrace.cli.failures import FAILED
 from headrace.cli.home import Home
 from headrace.cli.output import Format, Output, note
+from headrace.errors import UsageError
 
 if TYPE_CHECKING:
     from headrace.monitor.health import Finding
+    from headrace.monitor.runs import Run
 
 _Findings = list[tuple[str, "Finding"]]
 
@@ -19,10 +21,15 @@ def status(
     home: Home,
     output: Output,
     tables: Annotated[bool, typer.Option("--tables", help="Judge the tables, not the pipelines.")] = False,
+    sources: Annotated[
+        bool, typer.Option("--sources", help="Only each source's records read, written and rejected.")
+    ] = False,
     check: Annotated[bool, typer.Option("--check", help="Exit 1 if anything is failing.")] = False,
 ) -> None:
     """Show what each pipeline is doing, or how healthy each table is."""
-    findings = _tables(home, output) if tables else _pipelines(home, output)
+    if tables and sources:
+        raise UsageError("--tables and --sources each choose what is shown", "Give one of them.")
+    findings = _tables(home, output) if tables else _pipelines(home, output, sources)
     for name, finding in findings:
         command = f"\n    {finding.command}" if finding.command else ""
         note(f"\n{name}: {finding.problem}\n  {finding.remedy}{command}")
@@ -30,13 +37,34 @@ def status(
         raise typer.Exit(FAILED)
 
 
-def _pipelines(home: Home, output: Output) -> _Findings:
+def _pipelines(home: Home, output: Output, only_sources: bool) -> _Findings:
     from headrace.monitor.health import judge_run
     from headrace.monitor.runs import read_runs
     from headrace.storage.locations import open_store
-    from headrace.units import from_millis
 
     runs = read_runs(open_store(home.checkpoints))
+    if only_sources:
+        _sources(runs, output)
+    else:
+        _sinks(runs, output)
+        if output.format is Format.TABLE and any(run.sources for run in runs):
+            print()
+            _sources(runs, output)
+    if not runs:
+        note("No pipeline has run here. Check --home and --checkpoints, or start with `headrace init`.")
+    return [(run.name, finding) for run in runs for finding in judge_run(run)]
+
+
+def _sources(runs: list["Run"], output: Output) -> None:
+    rows = ([run.name, s.name, s.read, s.written, s.rejected] for run in runs for s in run.sources)
+    output.rows(["pipeline", "source", "read", "written", "rejected"], rows)
+
+
+def _sinks(runs: list["Run"], output: Output) -> None:
+    from msgspec.structs import asdict
+
+    from headrace.units import from_millis
+
     columns = [
         "pipeline",
         "state",
@@ -48,22 +76,31 @@ def _pipelines(home: Home, output: Output) -> _Findings:
         "rejects",
     ]
     shown = len(columns) if output.format is Format.TABLE else None
-    columns += ["batches", "version", "lag_records", "updated", "host", "pid", "last_error"]
+    columns += [
+        "batches",
+        "version",
+        "lag_records",
+        "updated",
+        "host",
+        "pid",
+        "last_error",
+        "waiting_for",
+        "sources",
+    ]
     rows = [
         [
-            *(run.name, run.state, sink.name, sink.rows, round(run.rows_per_second(sink), 1)),
+            *(run.name, run.state_of(sink.name), sink.name, sink.rows, round(run.rows_per_second(sink), 1)),
             sink.batch_seconds and round(sink.batch_seconds, 3),
             *(sink.lag_seconds if run.is_live else None, sink.rejects, sink.batches, sink.version),
             *(sink.lag_records if run.is_live else None, from_millis(run.updated), run.host, run.pid),
             run.error and run.error.message,
+            next((outage.message for outage in run.outages_of(sink.name)), None),
+            [asdict(source) for source in run.sources_of(sink.name)],
         ][:shown]
         for run in runs
         for sink in run.sinks
     ]
     output.rows(columns[:shown], rows)
-    if not runs:
-        note("No pipeline has run here. Check --home and --checkpoints, or start with `headrace init`.")
-    return [(run.name, finding) for run in runs for finding in judge_run(run)]
 
 
 def _tables(home: Home, output: Output) -> _Findings:

@@ -23,6 +23,7 @@ _PARTITIONS, _PARTITION_BYTES = 1000, 2**20
 _MIRROR_PATIENCE = timedelta(minutes=1)
 _CONSUMER_PATIENCE = timedelta(days=1)
 _LAG_SECONDS = 600
+_OUTAGE_MILLIS = 600_000
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,21 @@ def judge_run(run: Run) -> Iterator[Finding]:
             f"Process {run.pid} on {run.host} stopped reporting without a word. It may have been killed."
         )
         yield Finding("failing", problem, again)
+    for outage in run.outages if run.is_live else ():
+        waited = run.updated - outage.at
+        yield Finding(
+            "failing" if waited >= _OUTAGE_MILLIS else "attention",
+            f"{', '.join(outage.sinks) or 'It'} has been waiting for {_spoken(waited)}: {outage.message}",
+            "Bring back what it waits for. The run then goes on by itself, and loses nothing.",
+        )
     for sink in run.sinks if run.is_live else ():
-        if (sink.lag_seconds or 0) >= _LAG_SECONDS:
+        if run.state_of(sink.name) != "waiting" and (sink.lag_seconds or 0) >= _LAG_SECONDS:
             yield Finding(
                 "attention",
                 f"{sink.name} has not caught up with its sources for {(sink.lag_seconds or 0) // 60:,.0f} minutes.",
                 "Unless it is loading a backlog, give Spark more cores, or let it take larger batches.",
             )
+
+
+def _spoken(millis: int) -> str:
+    return f"{max(millis, 0) // 1000} s" if millis < 120_000 else f"{millis // 60_000:,} minutes"

@@ -1,5 +1,6 @@
 """What may be said of a pipeline in public: the shape of its graph, and nothing of its options or queries."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -27,6 +28,12 @@ def default_name(graph: graphs.Graph) -> str:
     """Name a pipeline after its file, or after its folder where the file has the name that `init` gives."""
     path = next(iter(graph.nodes.values())).place.document.path.absolute()
     return path.resolve().parent.name or path.stem if path.stem == "pipeline" else path.stem
+
+
+def file_digest(graph: graphs.Graph) -> str:
+    """Return what tells a pipeline's file from others of its name."""
+    path = next(iter(graph.nodes.values())).place.document.path.resolve()
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
 
 
 def locations(graph: graphs.Graph) -> list[str]:

@@ -4,15 +4,14 @@ A batch pays for a few additions. A record that cannot be written is logged and 
 pipeline never stops it.
 """
 
-import hashlib
 import logging
 import os
-import re
 import socket
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -20,8 +19,10 @@ from msgspec.structs import replace
 
 from headrace import metrics
 from headrace.errors import HeadraceError
+from headrace.log.processes import this_process
 from headrace.monitor.lag import LagMeter
-from headrace.monitor.outline import default_name, is_limited, outline, secrets_of
+from headrace.monitor.outline import default_name, file_digest, is_limited, outline, secrets_of
+from headrace.monitor.run_file import RunFile
 from headrace.monitor.runs import (
     HEARTBEAT,
     STEP,
@@ -29,10 +30,8 @@ from headrace.monitor.runs import (
     Run,
     Sample,
     SinkState,
+    SourceCounts,
     State,
-    forget_run,
-    read_runs,
-    save_run,
 )
 from headrace.pipeline.pipeline import Pipeline
 from headrace.pipeline.settings import RejectsSink
@@ -53,7 +52,6 @@ _TICK = 2.0
 _SAMPLES = 180
 _WARNINGS = 5
 _MESSAGE_LENGTH = 2000
-_FORGOTTEN_AFTER = 30 * 86_400_000
 
 
 class Publisher:
@@ -64,46 +62,49 @@ class Publisher:
         self._nodes, self._secrets = outline(self._graph), secrets_of(self._graph)
         self.name = _encodable(name or default_name(self._graph))
         self._sinks = {sink.name: SinkState(name=sink.name) for sink in self._graph.sinks}
-        # Sinks tell pipelines apart, as they do checkpoints. Where the file lies does not.
-        digest = hashlib.sha256(repr(sorted(self._sinks)).encode()).hexdigest()[:6]
-        self._id = f"{re.sub('[^A-Za-z0-9_-]', '_', self.name)[:60]}-{digest}"
-        self._started = now_millis()
+        self._file, self._file_digest = RunFile(checkpoints), file_digest(self._graph)
+        self._instance, self._started, self._due = uuid.uuid4().hex, now_millis(), 0.0
         self._state: State = "starting"
         self._error: Problem | None = None
         self._warnings: deque[Problem] = deque(maxlen=_WARNINGS)
         self._meters: dict[tuple[str, ...], tuple[LagMeter, Callable[[], StreamingQuery | None]]] = {}
         self._lock, self._writing, self._wake = threading.Lock(), threading.Lock(), threading.Event()
-        self._changed = self._has_taken_over = self._unwritable = False
+        self._sources: dict[str, SourceCounts] = {}
+        self._read: Counter[tuple[str, str]] = Counter()
+        self._outages: dict[tuple[str, ...], Problem] = {}
+        self._changed = self._has_locks = self._has_waited = self._unwritable = False
 
     @contextmanager
     def publishing(self, stop: threading.Event) -> Iterator[None]:
-        """Publish from the first sink's start, when this run holds the locks, and last how the block ended."""
+        """Publish from the start of the block, and last how it ended."""
         ended = threading.Event()
         thread = threading.Thread(
             target=self._watch, args=(stop, ended), name="headrace-monitor", daemon=True
         )
         handler = _Warnings(lambda message: self._warnings.append(self._problem(message)))
         logging.getLogger("headrace").addHandler(handler)
+        self._wake.set()
         thread.start()
         outcome: State = "stopped"
-        failed = False
         try:
             yield
             outcome = "stopped" if stop.is_set() else "finished"
         except Exception as error:
             metrics.ERRORS.inc(error=type(error).__name__)
             known = error if isinstance(error, HeadraceError) else HeadraceError(repr(error))
-            self._error = self._problem(known.problem, known.remedy)
-            outcome, failed = "failed", True
+            # The runner begins the message with the sinks of the job that failed.
+            named = known.problem.partition(" stopped: ")[0].split(", ")
+            self._error = self._problem(known.problem, known.remedy, [n for n in named if n in self._sinks])
+            outcome = "failed"
             raise
         finally:
             ended.set()
             self._wake.set()
             thread.join()
             logging.getLogger("headrace").removeHandler(handler)
-            if self._state != "starting" or (failed and self._is_awaited()):
-                self._state = outcome
-                self.publish()
+            self._state, self._outages = outcome, {}
+            metrics.WAITING.set(None)
+            self.publish()
 
     def follow(self, sinks: list[str], query: Callable[[], "StreamingQuery | None"]) -> None:
         """Measure the lag of the query that writes these sinks."""
@@ -118,13 +119,31 @@ class Publisher:
             for counter in (metrics.BATCHES, metrics.ROWS, metrics.BYTES, metrics.REJECTS):
                 counter.inc(0, sink=sink)
         if self._state == "starting":
-            self._state, self._changed = "running", True
-            self._wake.set()
+            self._state, self._has_locks = "running", True
+            self._publish_soon()
         self._shown.started(sinks)
+
+    def waiting(self, sinks: list[str], error: HeadraceError, delay: float) -> None:
+        outage, earlier = self._problem(error.problem, error.remedy, sinks), self._outages.get(tuple(sinks))
+        with self._lock:
+            self._outages[tuple(sinks)] = replace(outage, at=earlier.at) if earlier else outage
+        self._has_waited = True
+        metrics.WAITING.set(1)
+        self._publish_soon()
+        self._shown.waiting(sinks, error, delay)
+
+    def resumed(self, sinks: list[str]) -> None:
+        with self._lock:
+            self._outages.pop(tuple(sinks), None)
+            metrics.WAITING.set(int(bool(self._outages)))
+        self._publish_soon()
+        self._shown.resumed(sinks)
 
     def batch(self, report: "BatchReport") -> None:
         if not report.replayed:
             self._count(report, now_millis())
+        # A replay wrote no row, but may be what set a late one aside.
+        self._count_sources(report)
         self._shown.batch(report)
 
     def unmet(self, unmet: "Unmet") -> None:
@@ -144,14 +163,21 @@ class Publisher:
             return
         with self._writing:
             try:
-                if not self._has_taken_over:
-                    self._take_over()
-                save_run(self._store, self._record())
+                record = self._record()
+                if record.is_live or self._has_locks or self._has_waited:
+                    self._file.save(record, has_locks=self._has_locks)
+                else:
+                    self._file.close_unstarted(record)
                 self._unwritable = False
             except Exception as error:
-                if not self._unwritable:
+                # A run that cannot reach its checkpoints at the start says so itself.
+                if self._has_locks and not self._unwritable:
                     logger.warning("the pipeline goes on, but `headrace status` cannot see it: %s", error)
-                self._unwritable = True
+                    self._unwritable = True
+
+    def _publish_soon(self) -> None:
+        self._due = 0.0
+        self._wake.set()
 
     def _count(self, report: "BatchReport", now: int) -> None:
         sink, at = self._sinks[report.sink], now // STEP * STEP
@@ -174,25 +200,42 @@ class Publisher:
         if isinstance(self._graph.nodes[sink.name], RejectsSink):
             self._reject(sink, report.rows)
 
+    def _count_sources(self, report: "BatchReport") -> None:
+        written = (
+            0 if report.replayed or isinstance(self._graph.nodes[report.sink], RejectsSink) else report.rows
+        )
+        for count in report.sources:
+            with self._lock:
+                before = self._sources.get(count.source) or SourceCounts(name=count.source)
+                self._read[count.source, report.sink] += count.read
+                read = max(before.read, self._read[count.source, report.sink])
+                self._sources[count.source] = replace(
+                    before,
+                    read=read,
+                    written=before.written + written,
+                    rejected=before.rejected + count.rejected,
+                )
+                self._changed = True
+            metrics.SOURCE_READ.inc(read - before.read, source=count.source)
+            metrics.SOURCE_WRITTEN.inc(written, source=count.source)
+            metrics.SOURCE_REJECTED.inc(count.rejected, source=count.source)
+
     def _reject(self, sink: SinkState, rows: int) -> None:
         sink.rejects += rows
         metrics.REJECTS.inc(rows, sink=sink.name)
 
     def _watch(self, stop: threading.Event, ended: threading.Event) -> None:
-        # On an object store every record is a request, so only the heartbeat writes one.
-        due = 0.0
+        # On an object store every record is a request, so only the heartbeat and a new state write one.
         while True:
             self._wake.wait(_TICK)
             self._wake.clear()
             if ended.is_set():
                 return
-            if self._state == "starting":
-                continue
             if stop.is_set() and self._state == "running":
-                self._state, due = "stopping", 0.0
+                self._state, self._due = "stopping", 0.0
             self._measure()
-            if (self._store.is_local and self._changed) or time.monotonic() >= due:
-                self._changed, due = False, time.monotonic() + HEARTBEAT
+            if (self._store.is_local and self._changed) or time.monotonic() >= self._due:
+                self._changed, self._due = False, time.monotonic() + HEARTBEAT
                 self.publish()
 
     def _measure(self) -> None:
@@ -208,33 +251,14 @@ class Publisher:
                 metrics.LAG_SECONDS.set(sink.lag_seconds, sink=sink.name)
                 metrics.LAG_RECORDS.set(sink.lag_records, sink=sink.name)
 
-    def _is_awaited(self) -> bool:
-        """Say whether the pipeline has run before, and is not running elsewhere."""
-        with suppress(HeadraceError):
-            earlier = [run for run in read_runs(self._store) if self._is_same(run)]
-            return bool(earlier) and not any(run.is_live for run in earlier)
-        return False
-
-    def _is_same(self, run: Run) -> bool:
-        return any(sink.name in self._sinks for sink in run.sinks)
-
-    def _take_over(self) -> None:
-        """Keep the last error of this pipeline, and drop the records of its earlier shapes and of dead ones."""
-        for run in read_runs(self._store):
-            same = self._is_same(run)
-            if same and self._error is None:
-                self._error = run.error
-            if run.id != self._id and (same or self._started - run.updated > _FORGOTTEN_AFTER):
-                forget_run(self._store, run)
-        self._has_taken_over = True
-
     def _record(self) -> Run:
         with self._lock:
             sinks = [replace(s, unmet=dict(s.unmet), samples=list(s.samples)) for s in self._sinks.values()]
+            sources, outages = list(self._sources.values()), list(self._outages.values())
         return Run(
-            id=self._id,
+            id="",
             name=self.name,
-            state=self._state,
+            state="waiting" if outages and self._state != "stopping" else self._state,
             host=socket.gethostname(),
             pid=os.getpid(),
             started=self._started,
@@ -244,11 +268,17 @@ class Publisher:
             error=self._error,
             warnings=list(self._warnings.copy()),
             readings=metrics.readings(),
+            sources=sources,
+            outages=outages,
+            instance=self._instance,
+            process=this_process(),
+            file_digest=self._file_digest,
         )
 
-    def _problem(self, message: str, remedy: str | None = None) -> Problem:
+    def _problem(self, message: str, remedy: str | None = None, sinks: Sequence[str] = ()) -> Problem:
         message = self._without_secrets(message)[:_MESSAGE_LENGTH]
-        return Problem(at=now_millis(), message=message, remedy=remedy and self._without_secrets(remedy))
+        remedy = remedy and self._without_secrets(remedy)
+        return Problem(at=now_millis(), message=message, remedy=remedy, sinks=list(sinks))
 
     def _without_secrets(self, text: str) -> str:
         for secret in self._secrets:

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from headrace.errors import CheckpointError
+from headrace.log.processes import Process
 from headrace.metrics import Reading
 from headrace.storage.records import Record, decode_record
 from headrace.storage.store import MissingFileError, Store
@@ -26,12 +27,12 @@ HEARTBEAT = 10.0
 STEP = 5_000
 """The milliseconds that one sample covers."""
 
-_FOLDER = "_runs"
+FOLDER = "_runs"
 _SILENCE = 45_000
 _RATE_WINDOW = 60_000
 
-State = Literal["starting", "running", "stopping", "stopped", "finished", "failed", "lost"]
-LIVE = ("starting", "running", "stopping")
+State = Literal["starting", "running", "waiting", "stopping", "stopped", "finished", "failed", "lost"]
+LIVE = ("starting", "running", "waiting", "stopping")
 
 
 class Node(Struct, frozen=True, kw_only=True):
@@ -57,6 +58,8 @@ class Problem(Struct, frozen=True, kw_only=True):
     at: int
     message: str
     remedy: str | None = None
+    sinks: list[str] = field(default_factory=list)
+    """Those that it stopped, where it is not the whole run's."""
 
 
 class SinkState(Struct, kw_only=True):
@@ -76,6 +79,15 @@ class SinkState(Struct, kw_only=True):
     samples: list[Sample] = field(default_factory=list)
 
 
+class SourceCounts(Struct, frozen=True, kw_only=True):
+    """This run's records of one source. Each sink reads it by itself, and `read` is what the foremost has read."""
+
+    name: str
+    read: int = 0
+    written: int = 0
+    rejected: int = 0
+
+
 class Run(Record, frozen=True, kw_only=True):
     """`error` is the last that stopped the pipeline, so it may be an earlier run's."""
 
@@ -91,10 +103,38 @@ class Run(Record, frozen=True, kw_only=True):
     error: Problem | None = None
     warnings: list[Problem] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
+    sources: list[SourceCounts] = field(default_factory=list)
+    outages: list[Problem] = field(default_factory=list)
+    """What the run is waiting for, each with the time at which the wait began."""
+
+    instance: str | None = None
+    """Tells this run from the pipeline's others."""
+
+    process: Process | None = None
+    file_digest: str | None = None
+    """Of the path of the pipeline's file."""
 
     @property
     def is_live(self) -> bool:
         return self.state in LIVE
+
+    def outages_of(self, sink: str) -> list[Problem]:
+        return [
+            outage for outage in self.outages if self.is_live and (sink in outage.sinks or not outage.sinks)
+        ]
+
+    def state_of(self, sink: str) -> State:
+        """Some sinks may wait while the others run."""
+        return "running" if self.state == "waiting" and not self.outages_of(sink) else self.state
+
+    def sources_of(self, sink: str) -> list[SourceCounts]:
+        """Return the counts of the sources that a sink reads, by itself or through views."""
+        nodes = {node.name: node for node in self.nodes}
+        read = list(nodes[sink].reads)
+        for name in read:
+            if nodes[name].kind == "view":
+                read += [further for further in nodes[name].reads if further not in read]
+        return [source for source in self.sources if source.name in read]
 
     def rows_per_second(self, sink: SinkState) -> float:
         """Return the rate over the last minute."""
@@ -109,19 +149,37 @@ def save_run(checkpoints: Store, run: Run) -> None:
     checkpoints.write_transient(_path(run.id), run.to_json().encode())
 
 
-def forget_run(checkpoints: Store, run: Run) -> None:
-    checkpoints.delete(_path(run.id))
+def forget_run(checkpoints: Store, run_id: str) -> None:
+    checkpoints.delete(_path(run_id))
 
 
 def read_runs(checkpoints: Store) -> list[Run]:
-    """Return every pipeline's last record. One that fell silent is `lost`, and namesakes go by their ids."""
-    runs = []
-    for name in checkpoints.names(_FOLDER):
-        if name.endswith(".json") and (run := _read(checkpoints, f"{_FOLDER}/{name}")):
-            silent = run.is_live and now_millis() - run.updated > _SILENCE
-            runs.append(replace(run, state="lost") if silent else run)
+    """Return every pipeline's last record. Namesakes go by their ids."""
+    runs = stored_runs(checkpoints)
     names = Counter(run.name for run in runs)
     return [run if names[run.name] == 1 else replace(run, name=run.id) for run in runs]
+
+
+def stored_runs(checkpoints: Store) -> list[Run]:
+    """A run that fell silent, or whose process is known to be gone, is `lost`."""
+    runs = []
+    for name in checkpoints.names(FOLDER):
+        if not name.endswith(".json"):
+            continue
+        run = _read(checkpoints, f"{FOLDER}/{name}")
+        if run and _is_lost(run):
+            # It may have written how it ended since it was read.
+            run = _read(checkpoints, f"{FOLDER}/{name}")
+        if run:
+            runs.append(replace(run, state="lost") if _is_lost(run) else run)
+    return runs
+
+
+def _is_lost(run: Run) -> bool:
+    return run.is_live and (
+        now_millis() - run.updated > _SILENCE
+        or (run.process is not None and run.process.is_running() is False)
+    )
 
 
 def _read(checkpoints: Store, path: str) -> Run | None:
@@ -135,4 +193,4 @@ def _read(checkpoints: Store, path: str) -> Run | None:
 
 
 def _path(run_id: str) -> str:
-    return f"{_FOLDER}/{run_id}.json"
+    return f"{FOLDER}/{run_id}.json"

@@ -31,7 +31,7 @@ from headrace.web.guard import failure
 _STATIC = Path(__file__).with_name("static")
 _PAGES = ("/", "/pipeline", "/tables", "/table", "/history")
 # These say how things stand, which is no longer so once the run has ended.
-_FLEETING = (metrics.LAG_SECONDS.name, metrics.LAG_RECORDS.name)
+_FLEETING = (metrics.LAG_SECONDS.name, metrics.LAG_RECORDS.name, metrics.WAITING.name)
 
 _Count = Annotated[int, Query(ge=0, lt=2**62)]
 _MaybeCount = Annotated[int | None, Query(ge=0, lt=2**62)]

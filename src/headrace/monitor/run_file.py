@@ -1,0 +1,77 @@
+"""The file in which one run keeps its record: which it is, and when the run may write it.
+
+A pipeline keeps its id, and so its page, through edits: a run takes over the record of an earlier one that shares
+a sink with it. Until a run holds its sinks' locks, it never writes over another that is live.
+"""
+
+import hashlib
+import itertools
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from headrace.monitor.runs import FOLDER, Run, forget_run, save_run, stored_runs
+from headrace.storage.store import Store
+
+_FORGOTTEN_AFTER = 30 * 86_400_000
+
+
+class RunFile:
+    def __init__(self, checkpoints: Store) -> None:
+        self._store = checkpoints
+        self._id: str | None = None
+        self._earlier: list[Run] = []
+        self._settled = False
+        folder = Path(checkpoints.location, FOLDER)
+        self._new_folders = [f for f in (folder, *folder.parents) if checkpoints.is_local and not f.exists()]
+
+    def save(self, run: Run, *, has_locks: bool) -> None:
+        """Write the record, with what outlasts a run: the last error, and the versions that its sinks reached."""
+        if not self._settled:
+            stored = [other for other in stored_runs(self._store) if other.instance != run.instance]
+            earlier = [other for other in stored if _is_same_pipeline(other, run)]
+            if not has_locks and any(other.is_live for other in earlier):
+                self._id = None
+                return
+            self._earlier = earlier or self._earlier
+            namesakes = (other.id for other in earlier if other.name == run.name)
+            self._id = self._id or next(namesakes, None) or _new_id(run, {other.id for other in stored})
+            for other in stored:
+                if other.id != self._id and (
+                    other in earlier or run.started - other.updated > _FORGOTTEN_AFTER
+                ):
+                    forget_run(self._store, other.id)
+            self._settled = has_locks
+        error = run.error or next((other.error for other in self._earlier if other.error), None)
+        reached = {sink.name: sink.version for other in self._earlier for sink in other.sinks}
+        sinks = [replace(s, version=reached.get(s.name)) if s.version is None else s for s in run.sinks]
+        save_run(self._store, replace(run, id=self._id, error=error, sinks=sinks))
+
+    def close_unstarted(self, run: Run) -> None:
+        """Record the end of a run that started no sink. A pipeline that has never run leaves nothing behind."""
+        self.save(run, has_locks=False)
+        if self._id and not self._earlier:
+            forget_run(self._store, self._id)
+            with suppress(OSError):
+                for folder in self._new_folders:
+                    folder.rmdir()
+
+
+def _is_same_pipeline(earlier: Run, run: Run) -> bool:
+    """Sinks tell pipelines apart, as they do checkpoints. A renamed sink is known by its table and its file."""
+    if {sink.name for sink in earlier.sinks} & {sink.name for sink in run.sinks}:
+        return True
+    same_file = earlier.name == run.name and earlier.file_digest in (None, run.file_digest)
+    return same_file and not earlier.is_live and bool(_tables(earlier) & _tables(run))
+
+
+def _tables(run: Run) -> set[str]:
+    return {node.table for node in run.nodes if node.kind == "sink" and node.table}
+
+
+def _new_id(run: Run, taken: set[str]) -> str:
+    digest = hashlib.sha256(repr(sorted(sink.name for sink in run.sinks)).encode()).hexdigest()[:6]
+    first = f"{re.sub('[^A-Za-z0-9_-]', '_', run.name)[:60]}-{digest}"
+    return next(id_ for n in itertools.count(1) if (id_ := f"{first}-{n}" if n > 1 else first) not in taken)
