@@ -26,6 +26,7 @@ from headrace.errors import (
 )
 from headrace.spark import bridge
 from headrace.spark.jars import ICEBERG_AWS, check_loaded
+from headrace.spark.runtime.encryption import check_storage_keys
 from headrace.spark.stores import hadoop_url
 from headrace.storage.credentials import settings_of, use_options
 from headrace.storage.urls import parse_object_url
@@ -149,7 +150,10 @@ class Runtime:
         # Where the tables are is for the catalog to say, so the options are resolved under a bucket of their own.
         bucket = f"s3://headrace-options-{abs(hash(tuple(place.storage.items())))}"
         use_options(bucket, place.storage)
-        return paths | place.properties(settings_of(parse_object_url(bucket)))
+        aws = settings_of(parse_object_url(bucket))
+        if ICEBERG_AWS in place.packages:
+            check_storage_keys(self.spark, aws, place.name)
+        return paths | place.properties(aws)
 
     def _hadoop(self) -> Any:
         hadoop = bridge.java_session(self.spark).sessionState().newHadoopConf()
