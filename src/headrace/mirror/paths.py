@@ -1,7 +1,7 @@
-"""Run the Iceberg mirrors of the path tables that this process writes to.
+"""Run the Iceberg mirrors of the path tables that this process writes to or watches.
 
 Such a table has no catalog to remember a failure or a crash. Its mirror catches up at the next commit that
-Headrace makes, or with `headrace mirror sync`.
+Headrace makes or notices, or with `headrace mirror sync`.
 """
 
 import threading
@@ -30,6 +30,7 @@ class PathMirrors:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pending: dict[str, _Pending] = {}
+        self._versions: dict[str, int] = {}
         self._background = Background("headrace-mirror-paths", self._publish)
 
     def committed(self, log: Log, commit: Commit | None) -> None:
@@ -39,6 +40,8 @@ class PathMirrors:
             pending = self._pending.get(location)
             if pending is None or pending.log is not log:
                 pending = self._pending[location] = _Pending(log)
+            if commit:
+                self._versions[location] = commit.version
             if commit and pending.actions < _MOST_ACTIONS:
                 pending.commits[commit.version] = commit
                 pending.actions += len(commit.actions)
@@ -46,6 +49,18 @@ class PathMirrors:
             self._background.publish_now(location)
         else:
             self._background.notify(location)
+
+    def noticed(self, log: Log, version: int) -> None:
+        """Hear that another writer has taken a table to a version."""
+        location = log.store.location
+        with self._lock:
+            self._pending.setdefault(location, _Pending(log))
+            self._versions[location] = version
+        self._background.notify(location)
+
+    def last_version(self, location: str) -> int | None:
+        """Return the version of a table that was last heard of."""
+        return self._versions.get(location)
 
     def drain(self, location: str) -> None:
         self._background.drain(location)

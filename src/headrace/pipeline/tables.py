@@ -8,7 +8,7 @@ from headrace.api.catalog import Catalog
 from headrace.api.opening import open_address
 from headrace.connectors.listings.listing import ListedAddress
 from headrace.connectors.native.interface import Address, FormatTable
-from headrace.log.address import TableAddress
+from headrace.log.address import PathAddress, TableAddress
 from headrace.log.snapshot import Snapshot
 from headrace.pipeline.settings import TableRef
 
@@ -39,6 +39,12 @@ class Tables(ExitStack):
                 self.callback(close)
         address = self._addresses[table]
         return ListedAddress(address, table.listing) if to_write and table.listing else address
+
+    def path_locations(self) -> list[str]:
+        """Return where the path tables are that have been asked for so far. Any thread may call this."""
+        return [
+            address.name for address in list(self._addresses.values()) if isinstance(address, PathAddress)
+        ]
 
     def native(self, spark: "SparkSession", address: Address) -> FormatTable:
         if address not in self._natives:
