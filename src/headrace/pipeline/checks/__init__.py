@@ -1,0 +1,1 @@
+"""The checks that refuse a pipeline before it runs."""

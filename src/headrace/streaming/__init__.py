@@ -1,0 +1,1 @@
+"""Streaming queries, whatever they read and write."""
