@@ -27,6 +27,7 @@ class SinkOptions:
     sequence_by: str | None = option(text, None)
     delete_when: str | None = option(text, None)
     delete_retention: timedelta | None = option(duration, None)
+    null_keys: bool = option(flag, False)
     partition_by: tuple[str, ...] = option(names, ())
     target_file_size: int | None = option(size, None)
     trigger_interval: timedelta | None = option(duration, None)
@@ -58,6 +59,7 @@ class SinkOptions:
             keys=self.keys,
             sequence_by=self.sequence_by,
             delete_when=self.delete_when,
+            null_keys=self.null_keys,
             history=self.write_mode == "scd2",
             delete_retention=DELETE_RETENTION if self.delete_retention is None else self.delete_retention,
         )

@@ -8,6 +8,7 @@ keeps the last event of each sequence, valid until the next. What differs from t
 from functools import partial, reduce
 
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.functions import expr
 
 from headrace.errors import SchemaError
 from headrace.log.change import ROW_DOMAINS, Change
@@ -121,9 +122,9 @@ class _Timeline:
             elif keys.flagged:
                 self._carried |= markers
                 self._draft.set_domain(_MARKERS_SEEN, Record())
-            old = reduce(_union, self._old_events(keys)).join(
-                keys.hinted(new.select(self._key_names)), self._key_names, "left_semi"
-            )
+            same = " AND ".join(self._spec.same_key(f"o.{name}", f"n.{name}") for name in self._key_names)
+            wanted = keys.hinted(new.select(self._key_names)).alias("n")
+            old = reduce(_union, self._old_events(keys)).alias("o").join(wanted, expr(same), "left_semi")
             events = _union(new, old)
             events = (
                 events.repartition(keys.tasks, *self._key_names) if keys.tasks > 1 else events.repartition(1)
@@ -168,6 +169,9 @@ class _Timeline:
         def required(value: str, what: str) -> str:
             return f"coalesce({value}, {refusal(f'{what} is null in a row for {table}')})"
 
+        def key(name: str) -> str:
+            return values[name] if spec.null_keys else required(values[name], f"the key {name}")
+
         deleted = f"({spec.delete_when or 'false'}\n) IS TRUE"
         # Within one commit of a change feed, a row that is there afterwards beats the one that it replaces.
         arrival = (
@@ -176,10 +180,7 @@ class _Timeline:
             else "monotonically_increasing_id()"
         )
         return rows.selectExpr(
-            *(
-                f"{required(values[f.name], f'the key {f.name}')} AS {name}"
-                for f, name in zip(self._keys, self._key_names, strict=True)
-            ),
+            *(f"{key(f.name)} AS {name}" for f, name in zip(self._keys, self._key_names, strict=True)),
             f"{required(sequence, f'the sequence {spec.sequence_by}')} AS {SEQUENCE}",
             f"{_NEW} AS origin",
             f"{arrival} AS arrival",
@@ -192,11 +193,12 @@ class _Timeline:
         columns = [
             f"{quote_name(f.name)} AS {name}" for f, name in zip(self._keys, self._key_names, strict=True)
         ]
-        stored = self._draft.rows(keys.filter())
+        widened = self._spec.admitting_nulls
+        stored = self._draft.rows(widened(keys.filter()))
         if self._whole_rows:
             # Bounds let Parquet skip pages. They also make Spark compile the scan anew for each batch, which
             # costs more than reading only keys and sequences.
-            stored = stored.where(keys.filter(listed=False).to_sql())
+            stored = stored.where(widened(keys.filter(listed=False)).to_sql())
         whole = [f"{row_struct({name: quote_name(name) for name in self._schema.names})} AS row"]
         events = stored.selectExpr(
             *columns,
@@ -218,7 +220,7 @@ class _Timeline:
                 )
             )
         names = {f.name: name for f, name in zip(self._keys, self._key_names, strict=True)}
-        if self._memory and (deletes := self._memory.rows(keys.filter(names))) is not None:
+        if self._memory and (deletes := self._memory.rows(widened(keys.filter(names)))) is not None:
             found.append(
                 deletes.selectExpr(
                     *self._key_names, SEQUENCE, f"{_REMEMBERED} AS origin", "true AS deleted", "true AS bare"

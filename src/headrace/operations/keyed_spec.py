@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from headrace.errors import OptionError, SchemaError, did_you_mean
+from headrace.filters.expressions import And, ColumnFilter, Filter, IsNull, Or
 from headrace.protocol.definition import CHANGE_COLUMNS
 from headrace.protocol.schema import Field, MapType, StructType, nested_types, relaxed, sql_type
 
@@ -20,6 +21,9 @@ class KeyedSpec:
     keys: tuple[str, ...]
     sequence_by: str | None = None
     delete_when: str | None = None
+    null_keys: bool = False
+    """NULL is a key like any other, as it is a group of an aggregate. Otherwise it is a bad record."""
+
     history: bool = False
     """Keep every version of a row (scd2), and not just the last."""
 
@@ -84,6 +88,18 @@ class KeyedSpec:
             type_ = next(f.type for f in relaxed(given) if f.name == spec.sequence_by)
             columns += [Field(VALID_FROM, type_), Field(VALID_TO, type_)]
         return StructType(tuple(columns))
+
+    def same_key(self, left: str, right: str) -> str:
+        """Return SQL that says whether two values of one key column match."""
+        return f"{left} {'<=>' if self.null_keys else '='} {right}"
+
+    def admitting_nulls(self, bounds: Filter) -> Filter:
+        """Widen the bounds of a batch's keys, which leave NULL out."""
+        if self.null_keys and isinstance(bounds, And):
+            return And(tuple(map(self.admitting_nulls, bounds.children)))
+        if self.null_keys and isinstance(bounds, ColumnFilter):
+            return Or((bounds, IsNull(bounds.column)))
+        return bounds
 
 
 def is_feed(given: StructType) -> bool:

@@ -20,7 +20,7 @@ from headrace.connectors.hudi.table import HudiTable
 from headrace.connectors.native.upserts import DELETED, is_unchanged, latest_changes
 from headrace.operations.keyed_spec import KeyedSpec
 from headrace.protocol.schema import Field, StructType, quote_name, sql_type
-from headrace.spark.failures import BAD_RECORD
+from headrace.spark.failures import BAD_RECORD, refusal
 from headrace.spark.keys import Keys, keys_of
 from headrace.spark.literals import literal
 from headrace.spark.materialized import materialized
@@ -83,8 +83,15 @@ class Upsert:
             problem = literal(
                 f"{BAD_RECORD}Hudi cannot have this {key.name} in a key of {self._table.location}: "
             )
-            refusal = f"raise_error(concat({problem}, to_json(struct({name}))))"
-            values[key.name] = f"IF({self._is_ambiguous(key)}, {refusal}, {name})"
+            failure = f"raise_error(concat({problem}, to_json(struct({name}))))"
+            values[key.name] = f"IF({self._is_ambiguous(key)}, {failure}, {name})"
+        if self._spec.null_keys:
+            first, all_null = self._keys[0], " AND ".join(f"{quote_name(f.name)} IS NULL" for f in self._keys)
+            problem = (
+                f"Hudi cannot have a key that is all NULL. Select coalesce({first.name}, ...) in place of"
+            )
+            failure = refusal(f"{problem} {first.name}. The row for {self._table.location} is")
+            values[first.name] = f"IF({all_null}, {failure}, {values[first.name]})"
         return latest.selectExpr(*_aliased(values), f"{DELETED} AS {IS_DELETED}")
 
     def _is_ambiguous(self, key: Field) -> str:
@@ -104,7 +111,9 @@ class Upsert:
         read = dict.fromkeys([*names, *placing, *map(quote_name, carried)])
         key = f"struct({', '.join(names)})"
 
-        stored = load(spark, self._table).where(keys.filter(listed=False).to_sql())
+        stored = load(spark, self._table).where(
+            self._spec.admitting_nulls(keys.filter(listed=False)).to_sql()
+        )
         old = [
             stored.selectExpr(f"{key} AS key", f"{sequence} AS sequence", f"struct({', '.join(read)}) AS old")
         ]

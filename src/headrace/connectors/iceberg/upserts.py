@@ -88,7 +88,7 @@ class Upserts:
         # Deletes that were remembered under another sequence_by say nothing about this one.
         if table is not None and table.schema().caseInsensitiveFindField(spec.sequence_by) is not None:
             gone = read_snapshot(self.deletes, changes.sparkSession, table, None).alias(_GONE)
-            same = [f"{_SOURCE}.{name} = {_GONE}.{name}" for name in names[:-1]]
+            same = [spec.same_key(f"{_SOURCE}.{name}", f"{_GONE}.{name}") for name in names[:-1]]
             later = " AND ".join([*same, f"{_GONE}.{names[-1]} > {_SOURCE}.{names[-1]}"])
             timely = changes.alias(_SOURCE).join(gone, expr(later), "left_anti")
         if remember:
@@ -118,7 +118,7 @@ def _merge(changes: DataFrame, table: str, spec: KeyedSpec, columns: StructType,
         return f"IF({marker}, {old}, {new})" if marker else new
 
     fields = [field for field in columns if field.name != DELETED]
-    same = " AND ".join(" = ".join(both(key)) for key in spec.keys)
+    same = " AND ".join(spec.same_key(*both(key)) for key in spec.keys)
     newer = f"({' < '.join(both(spec.sequence_by))}) IS NOT TRUE" if spec.sequence_by else "true"
     merge: Any = changes.alias(_SOURCE).mergeInto(table, expr(same))
     merge = merge.whenMatched(expr(f"{newer} AND {DELETED}")).delete()

@@ -26,6 +26,7 @@ from headrace.errors import (
     did_you_mean,
 )
 from headrace.spark.jars import check_loaded
+from headrace.spark.runtime.encryption import check_encrypted
 
 _CONNECT_SECONDS = 3
 _PATIENCE = {"default.api.timeout.ms": "10000", "request.timeout.ms": "5000"}
@@ -51,6 +52,8 @@ class Cluster:
         self._spark, self._options = spark, options
         self._servers = ",".join(f"{host}:{port}" for host, port in options.bootstrap_servers)
         self._settings = {"bootstrap.servers": self._servers, **{k: v.value for k, v in settings.items()}}
+        if any(re.search(_SECRET_NAMES, name) for name in settings):
+            check_encrypted(spark, f"the password for {self._servers}")
         hidden = str(spark.conf.get(_REDACTED_OPTIONS))
         if _SECRET_NAMES not in hidden:
             spark.conf.set(_REDACTED_OPTIONS, f"{hidden}|{_SECRET_NAMES}")

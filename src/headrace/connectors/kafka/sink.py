@@ -39,6 +39,8 @@ class KafkaSink:
         self._registry = options.schema_registry_url and Registry(options.schema_registry_url)
         self._subject = f"{options.topic[0]}-value"
         self._schema_id: int | None = None
+        self.sent_bytes = 0
+        """The bytes of the keys and values that the last `write` sent, before compression."""
         self._schema = self._avro_schema(spark) if options.format == "avro" else ""
         self._message(b"")
         self.cluster.topics(to_write=True)
@@ -51,10 +53,15 @@ class KafkaSink:
                 self._schema_id = self._registry.register(self._subject, self._schema)
             header = b"\0" + self._schema_id.to_bytes(4)
         with materialized(rows.selectExpr(*self._message(header))) as messages:
-            if count := messages.count():
+            parts = [part for part in ("key", "value") if part in messages.columns]
+            size = " + ".join(f"bigint(coalesce(octet_length({part}), 0))" for part in parts)
+            [(count, self.sent_bytes)] = messages.selectExpr(
+                "count(*)", f"coalesce(sum({size}), 0)"
+            ).collect()
+            if count:
                 settings = self.cluster.spark_options({"acks": "all"})
                 messages.write.format("kafka").options(topic=self._options.topic[0], **settings).save()
-            return count
+            return int(count)
 
     def _avro_schema(self, spark: SparkSession) -> str:
         if self._options.avro_schema:
