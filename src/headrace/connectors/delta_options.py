@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from headrace.connectors.maintenance_options import MaintenanceOptions
 from headrace.connectors.options import flag, option, text, whole_number
 from headrace.connectors.sink_options import SinkOptions, property_list
+from headrace.operations.overwrite_schema import overwritten
 from headrace.protocol import layout, uniform
+from headrace.protocol.actions import Metadata
 from headrace.protocol.definition import TableDefinition
+from headrace.protocol.evolve import evolved
 from headrace.protocol.properties import check_properties
 from headrace.protocol.schema import StructType
 from headrace.units import interval_text
@@ -46,3 +49,15 @@ class DeltaSinkOptions(SinkOptions, MaintenanceOptions):
 
     def definition(self, schema: StructType) -> TableDefinition:
         return TableDefinition(self.stored(schema), self.partition_by, self.table_properties())
+
+    def evolved(self, metadata: Metadata, columns: StructType, table: str) -> Metadata:
+        """Return what `schema_evolution` makes of a table that is to store these columns."""
+        return evolved(metadata, columns, table)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullRefreshOptions(DeltaSinkOptions):
+    """Of a sink that replaces all rows in each commit, so that its table can also lose and retype columns."""
+
+    def evolved(self, metadata: Metadata, columns: StructType, table: str) -> Metadata:
+        return overwritten(metadata, columns, table)

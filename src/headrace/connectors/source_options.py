@@ -70,6 +70,11 @@ class SourceOptions:
     def bounded(self) -> bool:
         return self.mode in ("batch", "snapshot")
 
+    @property
+    def repeats_rows(self) -> bool:
+        """Whether the source is asked for each version of a row, with nothing to say that it is an update."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class NativeSourceOptions(SourceOptions):
@@ -83,3 +88,8 @@ class NativeSourceOptions(SourceOptions):
                 "Use mode = 'incremental', with since_version.",
                 option="until_version",
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppendOnlySourceOptions(NativeSourceOptions):
+    """Of a source whose readers take each row for a new one, so that an update must stop it as a delete does."""

@@ -25,7 +25,7 @@ from headrace.log.leases import Lease
 from headrace.log.snapshot import Snapshot
 from headrace.log.staged import followed_by, staged
 from headrace.operations.alter import redefinition
-from headrace.protocol.actions import AddFile
+from headrace.protocol.actions import AddFile, Metadata
 from headrace.protocol.arrow_types import from_arrow_schema
 from headrace.protocol.evolve import evolved
 from headrace.protocol.features import check_writable
@@ -75,9 +75,14 @@ def plan_write(base: Snapshot, data: Any, overwrite: bool = False, *, evolve: bo
     return with_room_for(given, base, plan)
 
 
-def with_room_for(columns: StructType, base: Snapshot, plan: Callable[[Snapshot], Change]) -> Change:
+def with_room_for(
+    columns: StructType,
+    base: Snapshot,
+    plan: Callable[[Snapshot], Change],
+    evolve: Callable[[Metadata, StructType, str], Metadata] = evolved,
+) -> Change:
     """Plan a change on the table as it is once it has room for these columns, and commit both as one."""
-    actions = redefinition(base, evolved(base.metadata, columns, base.log.name))
+    actions = redefinition(base, evolve(base.metadata, columns, base.log.name))
     evolution = Change(operation="WRITE", actions=actions, base=base)
     return followed_by(evolution, plan(staged(base, evolution)))
 

@@ -1,0 +1,67 @@
+"""The metadata of a table whose rows are all replaced in the same commit, as by Delta's `overwriteSchema`.
+
+The table takes the new rows' columns, in their order. A column that stays keeps its comment, its rules, its
+mapping and a type that is wider than the rows'. Generated columns stay too.
+"""
+
+from dataclasses import replace
+
+from msgspec.structs import replace as replace_fields
+
+from headrace.errors import SchemaError
+from headrace.protocol.actions import Metadata
+from headrace.protocol.evolve import evolved, rule_naming
+from headrace.protocol.features import GENERATION_EXPRESSION
+from headrace.protocol.layout import layout_of
+from headrace.protocol.schema import ArrayType, DataType, MapType, StructType, widens
+
+
+def overwritten(metadata: Metadata, given: StructType, table: str) -> Metadata:
+    """Return the same object if the table has just these columns, in whatever order."""
+    layout, kept = layout_of(metadata), []
+    for column in layout.schema:
+        new, partitions = given.find(column.name), column.name in layout.partition_columns
+        if (new and partitions) or GENERATION_EXPRESSION in column.metadata:
+            kept.append(column)
+            continue
+        type_ = _common(column.type, new.type) if new else None
+        if type_ != column.type and (
+            user := "the partitioning" if partitions else rule_naming(metadata, column.name)
+        ):
+            raise SchemaError(
+                f"column {column.name} of {table} would be dropped or retyped, and {user} uses it",
+                "Select it as it was.",
+            )
+        kept += [replace(column, type=type_)] if type_ else []
+    pruned = _with_schema(metadata, StructType(tuple(kept)))
+    grown = evolved(pruned, given, table)
+    if grown is metadata:
+        return metadata
+    positions = {name.lower(): position for position, name in enumerate(given.names)}
+    ordered = sorted(layout_of(grown).schema, key=lambda f: positions.get(f.name.lower(), len(positions)))
+    return _with_schema(grown, StructType(tuple(ordered)))
+
+
+def _common(stored: DataType, given: DataType) -> DataType | None:
+    """Return the part of a stored type that the rows still fill."""
+    match stored, given:
+        case StructType(), StructType():
+            fields = tuple(
+                replace(field, type=type_)
+                for field in stored
+                if (new := given.find(field.name)) and (type_ := _common(field.type, new.type))
+            )
+            return StructType(fields) if fields else None
+        case ArrayType(), ArrayType():
+            element = _common(stored.element, given.element)
+            return replace(stored, element=element) if element else None
+        case MapType(), MapType():
+            key, value = _common(stored.key, given.key), _common(stored.value, given.value)
+            return replace(stored, key=key, value=value) if key and value else None
+        case _:
+            return stored if widens(given, stored) else None
+
+
+def _with_schema(metadata: Metadata, schema: StructType) -> Metadata:
+    same = schema == layout_of(metadata).schema
+    return metadata if same else replace_fields(metadata, schema_string=schema.to_json())
