@@ -14,6 +14,9 @@ from headrace.storage.store import Store
 
 _SUFFIX = ".tick"
 _CONTENT = b'{"format_version": 1}\n'
+# By default Spark passes over a file that is a week older than the newest it has seen, as every tick would be
+# after a run whose clock was fast.
+_ANY_AGE = "3650000d"
 
 
 class Ticks:
@@ -36,6 +39,7 @@ class Ticks:
     def stream(self, spark: SparkSession, *, complete: bool) -> DataFrame:
         """With `complete` it is an aggregate, whose sink takes a batch without rows as an empty result."""
         folder = escape_glob(hadoop_url(spark, self._store.locate(self._folder)))
-        reader = spark.readStream.option("ignoreMissingFiles", True)
+        # By name, a tick stays seen when its sink is renamed or the checkpoints are moved.
+        reader = spark.readStream.options(ignoreMissingFiles=True, maxFileAge=_ANY_AGE, fileNameOnly=True)
         ticks = reader.text(folder, pathGlobFilter=f"*{_SUFFIX}", recursiveFileLookup=True)
         return ticks.groupBy().count() if complete else ticks
