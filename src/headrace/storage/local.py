@@ -59,7 +59,7 @@ class LocalStore(Store):
     def stat(self, path: str) -> FileInfo | None:
         with suppress(MissingFileError), self._using("read", path) as target:
             status = target.stat()
-            return FileInfo(status.st_size, status.st_mtime_ns // 1_000_000, _version(status))
+            return FileInfo(status.st_size, status.st_mtime_ns // 1_000_000, _version(status), _stamp(status))
         return None
 
     def names(self, folder: str, start: str = "") -> list[str]:
@@ -85,7 +85,10 @@ class LocalStore(Store):
                         status = entry.stat()
                     except FileNotFoundError:
                         continue
-                    yield path, FileInfo(status.st_size, status.st_mtime_ns // 1_000_000)
+                    yield (
+                        path,
+                        FileInfo(status.st_size, status.st_mtime_ns // 1_000_000, stamp=_stamp(status)),
+                    )
 
     @contextmanager
     def writing(self, path: str) -> Iterator[BinaryIO]:
@@ -215,6 +218,10 @@ def _turn_in(folder: Path) -> Iterator[None]:
 
 def _version(status: os.stat_result) -> str:
     return f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_mtime_ns + status.st_ctime_ns:x}"
 
 
 def _make_folder(folder: Path) -> None:

@@ -337,4 +337,5 @@ def _as_folder(key: str) -> str:
 
 
 def _info(meta: Any) -> FileInfo:
-    return FileInfo(meta["size"], int(meta["last_modified"].timestamp() * 1000))
+    modified = int(meta["last_modified"].timestamp() * 1000)
+    return FileInfo(meta["size"], modified, stamp=(meta["e_tag"] or "").strip('"'))

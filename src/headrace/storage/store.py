@@ -8,7 +8,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import BinaryIO
 
@@ -41,6 +41,9 @@ class FileInfo:
 
     version: str = ""
     """What `write_if` compares. `stat` gives it, and a listing does not."""
+
+    stamp: str = field(default="", compare=False)
+    """Changes whenever the file is written, even if its time is put back. A listing gives it too."""
 
 
 class Store(ABC):
