@@ -5,6 +5,7 @@ our own commit, so a change never lands twice. CommitUnknownError is the only er
 may be in the table: a caller that gets it must keep its files.
 """
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from headrace.log.change import ROW_DOMAINS, Change
 from headrace.log.conflicts import check_conflicts
 from headrace.log.interface import Commit, Log, Outcome
 from headrace.log.leases import check_written
+from headrace.log.provenance import provenance_of
 from headrace.log.snapshot import Snapshot
 from headrace.log.validation import check_actions
 from headrace.protocol.actions import (
@@ -35,12 +37,16 @@ from headrace.protocol.actions import (
 )
 from headrace.protocol.features import check_writable, uses_commit_timestamps
 from headrace.protocol.files import add_actions
+from headrace.protocol.mending import with_definition_mended
 from headrace.retry import RetryPolicy, retry
 from headrace.units import from_millis, now_millis
+
+logger = logging.getLogger(__name__)
 
 # Seconds for which a commit waits for a log that is out of reach. Lost races have no limit: each one means
 # that another writer made progress.
 PATIENCE = 60.0
+_QUIET_FOR = 3.0
 
 _BACKOFF = RetryPolicy(max_attempts=None, initial_delay=0.002, max_delay=0.25, jitter=1.0)
 
@@ -118,7 +124,7 @@ class _Loop:
         self._changes = changes
         self._results: list[CommitResult] = []
         self._deadline: float | None = None
-        self._time_unknown = False
+        self._time_unknown = self._has_warned = False
         self.in_doubt = False
 
     def attempt(self) -> list[CommitResult]:
@@ -143,7 +149,11 @@ class _Loop:
     def goes_on_after(self, error: Exception) -> bool:
         if isinstance(error, UnavailableError):
             self._deadline = self._deadline or time.monotonic() + PATIENCE
-            return time.monotonic() < self._deadline
+            left = self._deadline - time.monotonic()
+            if 0 < left < PATIENCE - _QUIET_FOR and not self._has_warned:
+                self._has_warned = True
+                logger.warning("a commit to %s is waiting: %s", self._changes[0][0].name, error.problem)
+            return left > 0
         return isinstance(error, _LostRaceError)
 
     def _decide(self, heads: Sequence[Snapshot]) -> Sequence[Commit | None]:
@@ -156,6 +166,7 @@ class _Loop:
         }
         for new in filter(None, commits if len(together) > 1 else ()):
             new.info["headraceTransaction"] = together
+            new.info["headraceTransactionIds"] = {head.log.name: head.metadata.id for head in heads}
         # While in doubt, what lands may be the earlier attempt, with its own time.
         self._time_unknown = self.in_doubt or any(
             new and "inCommitTimestamp" not in new.info for new in commits
@@ -216,7 +227,9 @@ def _next(change: Change, head: Snapshot) -> Commit | None:
         "isolationLevel": "Serializable",
         "isBlindAppend": change.read is None and not any(isinstance(a, RemoveFile) for a in actions),
         "txnId": change.id,
+        **provenance_of(change),
     }
+    actions = with_definition_mended(actions, head.protocol, head.metadata)
     return stamp(head, actions, change.operation, info)
 
 
