@@ -31,6 +31,11 @@ class Observer(Protocol):
 
     def unmet(self, unmet: Unmet) -> None: ...
 
+    def waiting(self, sinks: list[str], error: HeadraceError, delay: float) -> None:
+        """These sinks, or with none the whole run, stand still for an outage. The next try is in `delay` seconds."""
+
+    def resumed(self, sinks: list[str]) -> None: ...
+
     def result(self, select: str, rows: DataFrame, *, whole: bool) -> None:
         """Take the rows of a bare SELECT: its `whole` result, or else new rows. They must all be read."""
 

@@ -31,6 +31,7 @@ _OWN_COLUMN = re.compile(r"(, )?(`\w+`\.)?`_headrace_\w+`")
 _UNREADABLE = re.compile(r"\[FAILED_READ_FILE\.?(\w*)\] Encountered error while reading file (\S+)\. ")
 _DENIED = re.compile(r"AccessDeniedException: ((?:s3a|abfss?|gs)://\S+?):? ")
 _SIGNATURE = re.compile(r"\bsig=[^&\s,]+")
+_OR_DROP = "If it is a table's file and there is no backup, `headrace repair TABLE` drops it."
 _DATA_ERRORS = (
     "[CAST_",
     "[ARITHMETIC_OVERFLOW",
@@ -99,10 +100,12 @@ def explain(error: BaseException) -> HeadraceError:
         file = unquote(unreadable[2]).removeprefix("file://")
         if unreadable[1] == "FILE_NOT_EXIST":
             return CorruptTableError(
-                f"the file {file} is missing", "Restore it, or read a version without it."
+                f"the file {file} is missing", f"Restore it, or read a version without it. {_OR_DROP}"
             )
-        kind = BadRecordError if "MALFORMED_" in text or "MISMATCH" in unreadable[1] else CorruptTableError
-        return kind(f"cannot read {file}: {cause}", "Correct the file, or restore it from a backup.")
+        problem, remedy = f"cannot read {file}: {cause}", "Correct the file, or restore it from a backup."
+        if "MALFORMED_" in text or "MISMATCH" in unreadable[1]:
+            return BadRecordError(problem, remedy)
+        return CorruptTableError(problem, f"{remedy} {_OR_DROP}")
     if found := next((m for m in reversed(messages) if m.startswith(_DATA_ERRORS)), None):
         return BadRecordError(_SQLSTATE.sub("", found))
     return SparkError(f"Spark failed: {cause}", "Run with --verbose for the whole trace.")
