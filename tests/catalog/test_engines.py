@@ -70,7 +70,7 @@ def test_a_missing_driver_names_its_extra(url, package, extra, monkeypatch):
 
 
 def test_a_wrong_password_is_reported_and_not_shown(postgres):
-    with pytest.raises(headrace.UnavailableError, match="authentication failed") as caught:
+    with pytest.raises(headrace.CatalogError, match="authentication failed") as caught:
         headrace.connect(postgres.catalog_url().replace(PASSWORD, "hunter2"))
     assert "hunter2" not in str(caught.value)
 

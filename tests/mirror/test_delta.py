@@ -128,14 +128,14 @@ def test_a_failing_mirror_fails_no_commit_and_recovers(catalog):
     folder = Path(table.location, "_delta_log")
     shutil.rmtree(folder)
     folder.write_text("in the way")
-    assert table.commit([add("a")]).version == 1
+    assert table.append(ids(1)).version == 1
     [status, _] = catalog.mirrors.sync()
     assert (status.version, status.lag, status.failures > 0) == (0, 1, True)
     assert "_delta_log" in status.last_error
     folder.unlink()
     [status, _] = catalog.mirrors.sync()
     assert (status.lag, status.failures, status.last_error) == (0, 0, None)
-    assert delta_rs_paths(table.location) == ["a"]
+    assert delta_rs(table.location) == [{"id": 1}]
 
 
 def test_a_new_target_is_published_to_and_retried_in_the_background(tmp_path, monkeypatch):

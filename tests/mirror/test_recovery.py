@@ -68,13 +68,19 @@ def test_a_restored_catalog_neither_commits_nor_repairs_until_it_imports_again(h
     assert delta_rs_ids(source) == [0, 1, 2]
 
 
-def test_of_two_copies_that_fork_the_second_cannot_repair_away_the_first(homes, source):
+def test_of_two_copies_that_fork_the_second_stops_and_cannot_repair_away_the_first(
+    homes, source, monkeypatch
+):
+    monkeypatch.setattr(Mirrors, "notify", lambda self, table_id: None)
     with connect(homes[0]) as first, connect(homes[1]) as second:
-        second.table("t").commit([])
         first.table("t").append(ids(1))
-        first.mirrors.sync()
         second.table("t").append(ids(2))
+        first.mirrors.sync()
         assert "old backup or a copy" in second.mirrors.sync()[0].last_error
+        with connect(homes[1]) as another_process:
+            for catalog in (second, another_process):
+                with pytest.raises(headrace.CorruptTableError, match="old backup or a copy"):
+                    catalog.table("t").append(ids(3))
         with pytest.raises(headrace.CorruptTableError, match="old backup or a copy"):
             second.mirrors.verify(repair=True)
     assert delta_rs_ids(source) == [0, 1]

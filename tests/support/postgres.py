@@ -33,6 +33,7 @@ class PostgresServer:
 
     def __init__(self, settings: dict[str, str] | None = None) -> None:
         self._settings = settings or {}
+        self._origin: PostgresServer | None = None
         self._programs = find_programs()
         if self._programs is None:
             raise RuntimeError(why_unavailable())
@@ -48,10 +49,15 @@ class PostgresServer:
         if self._owner:
             shutil.chown(self._folder, self._owner)
             shutil.chown(self._folder / "password", self._owner)
-        self._run(
-            *("initdb", "-D", "data", "-U", self.user, "--pwfile=password", "--auth=scram-sha-256"),
-            *("--encoding=UTF8", "--no-locale", "--no-sync"),
-        )
+        if self._origin:
+            source = f"--dbname={self._origin.libpq_url()}"
+            self._run("pg_basebackup", "-D", "data", source, "--checkpoint=fast", "--no-sync")
+            (self._folder / "data/standby.signal").touch()
+        else:
+            self._run(
+                *("initdb", "-D", "data", "-U", self.user, "--pwfile=password", "--auth=scram-sha-256"),
+                *("--encoding=UTF8", "--no-locale", "--no-sync"),
+            )
         with (self._folder / "data/postgresql.conf").open("a") as settings:
             settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\n")
             settings.write("unix_socket_directories = ''\nmax_connections = 200\n")
@@ -77,12 +83,25 @@ class PostgresServer:
         self.stop()
         self.start()
 
+    def standby(self) -> "PostgresServer":
+        """Return a server, to be entered, that is a hot standby with this one's data as they are now."""
+        copy = PostgresServer(self._settings)
+        copy._origin = self
+        return copy
+
     def libpq_url(self, port: int | None = None) -> str:
         return f"postgresql://{self.user}:{PASSWORD}@127.0.0.1:{port or self.port}/{self.database}"
 
     def catalog_url(self, schema: str | None = None, port: int | None = None) -> str:
         """Return the URL of a catalog: by default, of a new and empty one."""
         return f"{self.libpq_url(port)}?schema={schema or 'lake_' + uuid.uuid4().hex[:12]}"
+
+    def dump(self, schema: str) -> None:
+        self._run("pg_dump", "--format=custom", f"--schema={schema}", f"--file={schema}", self.libpq_url())
+
+    def restore(self, schema: str) -> None:
+        """Put a schema back as it was dumped. Clients keep their connections."""
+        self._run("pg_restore", "--clean", "--single-transaction", f"--dbname={self.libpq_url()}", schema)
 
     def _run(self, program: str, *arguments: str) -> None:
         done = subprocess.run(

@@ -10,10 +10,13 @@ _TABLE_COMMIT = b"INSERT INTO dl_table_versions"
 
 
 class FlakyProxy:
-    """A context manager. Connect to `url`; `lost` counts the commits that it has cut."""
+    """A context manager. Connect to `url`; `lost` counts the commits that it has cut.
+
+    New connections go to `server_port`.
+    """
 
     def __init__(self, server, schema=None):
-        self._server_port = server.port
+        self.server_port = server.port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = server.catalog_url(schema, port=self.port)
@@ -56,7 +59,7 @@ class FlakyProxy:
         self._clients.add(client)
         with suppress(OSError), client:
             if not self.refusing:
-                with socket.create_connection(("127.0.0.1", self._server_port)) as server:
+                with socket.create_connection(("127.0.0.1", self.server_port)) as server:
                     self._relay(client, server)
         self._clients.discard(client)
 

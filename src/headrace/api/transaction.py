@@ -284,7 +284,7 @@ class Transaction:
             if len(self._staged) >= self._max_tables:
                 raise _over_limit("tables", self._max_tables)
             log.check_can_join()
-            self._staged[log.table_id] = _Staged(log, Lease(log.store))
+            self._staged[log.table_id] = _Staged(log, log.lease())
         return self._staged[log.table_id]
 
     def _stage(self, table: str, plan: plans.Plan, expected_version: int | None) -> None:

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable
 
-from headrace.catalog import tables
+from headrace.catalog import forks, tables
 from headrace.catalog.database import Connection, Database
 from headrace.catalog.recording import Recorder
 from headrace.catalog.sql_log import SqlLog
@@ -46,10 +46,13 @@ class CatalogAddress(TableAddress):
     def find(self) -> SqlLog | None:
         row = tables.find(self._database, self.name)
         if row and self._store and row.location != self._store.location:
-            raise TableExistsError(
-                f"the table {row.name} is at {row.location}, not at {self._store.location}",
-                "Leave out the location, or choose another name.",
-            )
+            if not forks.has_moved(self._database, row, self._store):
+                raise TableExistsError(
+                    f"the table {row.name} is at {row.location}, not at {self._store.location}",
+                    "Leave out the location, or choose another name.",
+                )
+            row = tables.relocate(self._database, row, self._store.location)
+            self._on_commit(row.table_id)
         return SqlLog(self._database, row, self._on_commit) if row else None
 
     def open(self) -> SqlLog:

@@ -4,14 +4,17 @@ Statements name their parameters as `:name`; `IN :name` takes a list. While a th
 that it does on the same Database goes through that transaction's connection.
 """
 
+import math
 import re
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -52,6 +55,17 @@ def waiting_until(end: float, error: HeadraceError) -> Iterator[None]:
         _deadline.reset(token)
 
 
+@dataclass
+class Seen:
+    """What this process knows of a table, by which it notices a catalog that has gone back."""
+
+    commit: tuple[int, int] = (-1, 0)
+    """The version and the time of the newest commit that it has made or built on."""
+
+    compared_at: float = -math.inf
+    """The monotonic time at which the table's folder last agreed with the catalog."""
+
+
 class Connection(ABC):
     is_exclusive = False
     """Whether it keeps all others out for as long as it is open. It is then closed after each use."""
@@ -73,6 +87,9 @@ class Connection(ABC):
     def begin(self, lock_wait: float | None = None) -> None:
         """`lock_wait` is in seconds, and takes the place of LOCK_WAIT for this transaction."""
         self.write("BEGIN")
+
+    def allow_silence(self, seconds: float) -> None:  # noqa: B027
+        """Let this transaction pause for so long between statements, before a server takes us for dead."""
 
     def commit(self) -> None:
         self.rows("COMMIT")
@@ -98,12 +115,15 @@ class Database(ABC):
     catalog_id = ""
     """Set once the schema is known to be in place."""
 
+    is_standby = False
+    """Whether this is a read-only copy, which may lag."""
+
     def __init__(self, url: CatalogUrl, connections: int) -> None:
         self.url = url
         embedded = url.engine != "postgres" and url.database != MEMORY
         self.file = Path(url.database).expanduser().resolve() if embedded else None
-        self.compared_tables: set[int] = set()
-        """The ids of the tables whose `_delta_log` was looked at before their first commit from here."""
+        self.seen: defaultdict[tuple[int, str], Seen] = defaultdict(Seen)
+        """By a table's id here and its Delta id: a restored catalog gives the first out again."""
         self._idle: list[Connection] = []
         self._slots = threading.Semaphore(connections)
         self._thread = threading.local()
@@ -199,7 +219,7 @@ class Database(ABC):
     def _leaves_doubt(self, error: Any) -> bool:
         """Say whether a COMMIT that failed like this may have taken effect."""
 
-    def _is_reusable(self, connection: Any) -> bool:
+    def _is_reusable(self, connection: Any, error: Exception) -> bool:
         """Say whether a connection that met an error can go back to the pool."""
         return True
 
@@ -237,7 +257,7 @@ class Database(ABC):
                 if not isinstance(error, Exception):
                     # An interrupt can leave a connection anywhere, even inside a transaction.
                     self._abandon(connection)
-                elif self._is_reusable(connection):
+                elif self._is_reusable(connection, error):
                     self._idle.append(connection)
                 else:
                     # What broke one connection, such as a restart, has most likely broken them all.

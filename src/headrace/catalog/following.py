@@ -32,6 +32,9 @@ Progress = Callable[[int, int], None]
 _COMMITS = 200
 _BYTES = 32 * 2**20
 
+# Seconds for which a first load may read the store between two statements.
+_LOAD_SILENCE = 300
+
 
 def is_fenced_by(head: Snapshot, catalog_id: str) -> bool:
     return (
@@ -199,6 +202,7 @@ class Follower:
         self, connection: Connection, row: TableRow, base: ReplayedSnapshot, *, with_history: bool
     ) -> TableRow:
         """Record a whole snapshot as the earliest version, and the commit files that lead up to it."""
+        connection.allow_silence(_LOAD_SILENCE)
         recorder = Recorder(connection, row._replace(earliest_version=base.version))
         present = set(self.source.listing().commits)
         first = base.version

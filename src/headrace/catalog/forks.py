@@ -1,32 +1,91 @@
-"""Notice that a table's `_delta_log` has gone on without this catalog: it was restored from a backup, or copied.
+"""Notice that a table's folder and its catalog have parted: the catalog was restored or copied, or the folder has gone.
 
 Only a catalog writes to a fenced table, and only its RELEASE lets others in. So such a history begins with a
 commit of Headrace's that the catalog lacks. Somebody was told that it landed, and it must not be overwritten.
 """
 
+import shlex
 from collections.abc import Iterable
-from contextlib import suppress
+from urllib.parse import unquote
 
 from headrace.catalog import tables, versions
 from headrace.catalog.database import Database
 from headrace.catalog.tables import State, TableRow
-from headrace.errors import CorruptTableError, StorageError
+from headrace.errors import CorruptTableError
 from headrace.log.checkpoint_files import Checkpoint
-from headrace.log.file_log import commit_path
+from headrace.log.file_log import FileLog, commit_path
 from headrace.log.interface import Commit
 from headrace.log.listing import list_log
 from headrace.protocol.actions import Metadata
-from headrace.protocol.commits import parse_commit
+from headrace.protocol.commits import LOG_FOLDER, parse_commit
+from headrace.storage.locations import open_store
 from headrace.storage.store import MissingFileError, Store
 
 
-def check_not_behind(database: Database, store: Store, row: TableRow) -> None:
-    """Refuse a catalog that `_delta_log` is ahead of. A folder that cannot be read proves nothing."""
-    if row.state == State.MANAGED:
-        with suppress(StorageError, MissingFileError):
-            # Listing a long log is slow, so it is done only when the log does not plainly end at our head.
-            if store.stat(commit_path(row.version + 1)) or not store.stat(commit_path(row.version)):
-                check_not_forked(database, store, row, since=row.version + 1)
+class CatalogBehindError(CorruptTableError):
+    """The catalog lacks commits that were acknowledged."""
+
+
+class MissingFolderError(CorruptTableError):
+    """A catalog table's folder was moved, deleted or unmounted."""
+
+
+def check_folder(database: Database, store: Store, row: TableRow) -> None:
+    """Refuse a folder that has gone, or whose `_delta_log` has commits that the catalog lacks."""
+    if row.state != State.MANAGED:
+        return
+    published = _published(database, row)
+    last = row.version if published < 0 else min(published, row.version)
+    # Listing a long log is slow, so it is done only when the log does not plainly end where the mirror left it.
+    ends_there = store.stat(commit_path(last)) is not None
+    if not ends_there:
+        check_not_gone(database, store, row)
+    goes_on = not ends_there or any(store.stat(commit_path(version + 1)) for version in {last, row.version})
+    if goes_on and not database.is_standby:
+        check_not_forked(database, store, row, since=last + 1)
+
+
+def check_not_gone(database: Database, store: Store, row: TableRow) -> None:
+    """Refuse a folder that has lost its `_delta_log`, unless a data file shows that it is still the table's.
+
+    That the folder exists shows nothing: a write makes it, and an unmounted share leaves one.
+    """
+    if row.state != State.MANAGED or _has_log(store) or _published(database, row) < 0:
+        return
+    sql = """SELECT path FROM dl_add_files WHERE file_id = (
+                 SELECT min(file_id) FROM dl_add_files WHERE table_id = :table AND end_version IS NULL)"""
+    if not any(store.stat(unquote(path)) for (path,) in database.rows(sql, table=row.table_id)):
+        raise MissingFolderError(
+            f"the folder of {row.name} has gone from {store.location}",
+            "Mount it or move it back, in place of anything that is there now. If its rows are lost for good, "
+            f"run `headrace mirror verify --repair {row.name}` and then `headrace repair {row.name} --force`.",
+        )
+
+
+def has_moved(database: Database, row: TableRow, to: Store) -> bool:
+    """Say whether a table has left its folder, and another holds it, with all that was published."""
+    if _has_log(open_store(row.location)) or not _has_log(to):
+        return False
+    found = FileLog(to).snapshot()
+    needed = _published(database, row) if row.state == State.MANAGED else row.version
+    return found.metadata.id == row.delta_id and found.version >= needed
+
+
+def check_keeps(database: Database, row: TableRow, version: int, millis: int) -> None:
+    """Refuse a catalog that has lost a commit that this process saw in it. `row` must be locked."""
+    if version < 0 or (version, millis) == (row.version, row.committed_at):
+        return
+    if version >= row.version or versions.time_of(database, row.table_id, version) not in (0, millis):
+        raise _behind(row, f"{row.name} had a version {version}")
+
+
+def _has_log(store: Store) -> bool:
+    return bool(store.stat(LOG_FOLDER) if store.is_local else next(store.walk(LOG_FOLDER), None))
+
+
+def _published(database: Database, row: TableRow) -> int:
+    sql = "SELECT version FROM dl_mirror_status WHERE table_id = :table AND target = 'delta'"
+    return next((version for (version,) in database.rows(sql, table=row.table_id)), -1)
 
 
 def check_not_forked(database: Database, store: Store, row: TableRow, since: int) -> None:
@@ -80,10 +139,13 @@ def _table_id(store: Store, version: int, names: Iterable[str]) -> str | None:
     return next(action.id for action in state if isinstance(action, Metadata))
 
 
-def _forked(row: TableRow, version: int) -> CorruptTableError:
-    return CorruptTableError(
-        f"{row.location} has a version {version} that this catalog lacks, so the catalog is an old backup "
-        "or a copy",
+def _forked(row: TableRow, version: int) -> CatalogBehindError:
+    return _behind(row, f"{row.location} has a version {version}")
+
+
+def _behind(row: TableRow, evidence: str) -> CatalogBehindError:
+    return CatalogBehindError(
+        f"{evidence} that this catalog lacks, so the catalog is an old backup or a copy",
         f"Use the current catalog. If this is the only one, call `drop_table({row.name!r}, force=True)` on "
-        f"it, and run `headrace import {row.location} {row.name}`.",
+        f"it, and run `headrace import {shlex.quote(row.location)} {row.name}`.",
     )

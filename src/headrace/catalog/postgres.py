@@ -3,8 +3,12 @@
 Writes are held back and sent with the next read or the COMMIT, so a commit takes two round trips. To send
 several statements at once, the driver binds their parameters on the client. Many rows go by COPY, on a thread
 of its own, so that the server loads them while the client prepares what follows.
+
+Nothing rests on a session: a pooler may give each transaction another one. So settings are sent with each
+transaction, and with each statement outside one, and end with it.
 """
 
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
@@ -33,20 +37,25 @@ from headrace.errors import CatalogError, HeadraceError, UnavailableError
 # Above this many rows, COPY wins back its extra round trips.
 COPY_THRESHOLD = 100
 
+# Seconds after which the server ends the transaction of a client that has fallen silent, which frees its locks.
+# Other commits wait longer: LOCK_WAIT, and then the commit loop's PATIENCE.
+IDLE_LIMIT = 60.0
+
+_READ_ONLY = "25006"
 # A lost connection; a serialization failure or deadlock; a lock timeout; too many connections; a shutdown or
 # start; a session that the server ended; a standby that has not been promoted yet.
-_PASSING = ("08", "40", "55P03", "53300", "57P", "25P03", "25006")
+_PASSING = ("08", "40", "55P03", "53300", "57P", "25P03", _READ_ONLY)
 # The connection ended, which says nothing about the statement that was running.
 _DISCONNECTED = ("08", "57P", "40003")
 _REMEDIES = {
     "53100": "Free some disk space on the database server and run again.",
     "42501": "Grant this user the use of the catalog's schema and its tables.",
 }
-_SETTINGS = """
-    SET search_path = {schema}; SET lock_timeout = {lock_wait}; SET jit = off;
-    SET default_transaction_isolation = 'read committed'; SET standard_conforming_strings = on;
-    SET idle_in_transaction_session_timeout = '5min'; SET tcp_keepalives_idle = 30
-"""
+# libpq gives no code for a connection that fails. These are the refusals that waiting does not mend.
+_REFUSED = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|does not exist|no such (database|user)"
+    r"|permission denied for database|not permitted to log in|certificate verify failed|does not support SSL"
+)
 
 
 class PostgresConnection(Connection):
@@ -60,6 +69,7 @@ class PostgresConnection(Connection):
             keepalives_idle=30,
             keepalives_interval=10,
             keepalives_count=3,
+            tcp_user_timeout=60_000,
         )
         if self.raw.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
             self.raw.close()
@@ -69,10 +79,19 @@ class PostgresConnection(Connection):
         self._cursor = psycopg.ClientCursor(self.raw)
         self._loader: ThreadPoolExecutor | None = None
         self._loads: list[Future[None]] = []
-        settings = composed.SQL(_SETTINGS)
-        self.raw.execute(settings.format(schema=composed.Identifier(url.schema), lock_wait=LOCK_WAIT * 1000))
+        schema = composed.Identifier(url.schema).as_string(self.raw).replace("%", "%%")
+        self._settings = f"SET LOCAL search_path = {schema};SET LOCAL jit = off;SET LOCAL lock_timeout = "
+        self._in_transaction = False
+        try:
+            [(self.is_standby,)] = self.rows("SELECT pg_catalog.pg_is_in_recovery()")
+        except psycopg.Error:
+            self.raw.close()
+            raise
 
     def rows(self, sql: str, /, **parameters: Any) -> list[Row]:
+        if not self._in_transaction:
+            # Statements that are sent together are one transaction.
+            self._held.append(f"{self._settings}{LOCK_WAIT * 1000}")
         self.write(sql, **parameters)
         self._finish_loads()
         self._send(*self._take_held())
@@ -98,11 +117,22 @@ class PostgresConnection(Connection):
             self._values += [value for values in zip(*columns.values(), strict=True) for value in values]
 
     def begin(self, lock_wait: float | None = None) -> None:
-        super().begin()
-        if lock_wait is not None:
-            self.write("SET LOCAL lock_timeout = :millis", millis=int(lock_wait * 1000))
+        self._in_transaction = True
+        self._held += [
+            "BEGIN ISOLATION LEVEL READ COMMITTED",
+            f"{self._settings}{int((LOCK_WAIT if lock_wait is None else lock_wait) * 1000)}",
+        ]
+        self.allow_silence(IDLE_LIMIT)
+
+    def allow_silence(self, seconds: float) -> None:
+        self._held.append(f"SET LOCAL idle_in_transaction_session_timeout = {int(seconds * 1000)}")
+
+    def commit(self) -> None:
+        super().commit()
+        self._in_transaction = False
 
     def rollback(self) -> None:
+        self._in_transaction = False
         self._take_held()
         with suppress(psycopg.Error):
             self._finish_loads()
@@ -145,6 +175,7 @@ class PostgresDatabase(Database):
 
     def __init__(self, url: CatalogUrl) -> None:
         super().__init__(url, url.pool_size)
+        self._has_met_primary = False
         # The first connection is not retried: a wrong address or password should say so at once.
         self._idle.append(self._connect())
 
@@ -162,14 +193,26 @@ class PostgresDatabase(Database):
 
     def _connect(self) -> Connection:
         try:
-            return PostgresConnection(self.url)
+            connection = PostgresConnection(self.url)
         except psycopg.Error as error:
-            raise UnavailableError(
+            raise (CatalogError if _REFUSED.search(str(error)) else UnavailableError)(
                 f"cannot connect to {self}: {_first_line(error)}",
                 "Check the address, the user and the password, and that the server is running.",
             ) from None
+        if connection.is_standby and self._has_met_primary:
+            # It may lag, and a table must not seem to go back.
+            connection.close()
+            raise UnavailableError(
+                f"{self} is a standby now", "Promote it, or point the address at the primary."
+            )
+        self.is_standby = connection.is_standby
+        self._has_met_primary = not connection.is_standby
+        return connection
 
-    def _is_reusable(self, connection: PostgresConnection) -> bool:
+    def _is_reusable(self, connection: PostgresConnection, error: Exception) -> bool:
+        if getattr(error.__cause__ or error, "sqlstate", None) == _READ_ONLY:
+            # After a failover, a new connection may lead to the primary.
+            return False
         return connection.raw.info.transaction_status == TransactionStatus.IDLE
 
     def _explain(self, error: psycopg.Error) -> HeadraceError:

@@ -4,7 +4,10 @@ Taking that lock also settles an earlier attempt of unknown outcome, which holds
 table that follows its `_delta_log` is read here, after catching up, and written there.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
@@ -17,19 +20,25 @@ from headrace.catalog.snapshot import SqlSnapshot
 from headrace.catalog.tables import State, TableRow
 from headrace.errors import (
     HeadraceError,
+    StorageError,
     UnavailableError,
     UnsupportedFeatureError,
     UsageError,
 )
 from headrace.failpoints import failpoint
-from headrace.log.file_log import first_stamped_version
+from headrace.log.file_log import commit_path, first_stamped_version
 from headrace.log.interface import Commit, Decide, Log, Outcome
+from headrace.log.leases import Lease
 from headrace.protocol.actions import Metadata, Protocol, Txn
-from headrace.protocol.commits import parse_commit, serialize_commit
+from headrace.protocol.commits import LOG_FOLDER, parse_commit, serialize_commit
 from headrace.storage.locations import open_store
 
 _AS_OF = """(SELECT action FROM {} WHERE table_id = :table AND version <= :version
             ORDER BY version DESC LIMIT 1)"""
+
+# Seconds for which commits rely on the last comparison of a folder with the catalog. The mirror makes one with each
+# commit that it publishes, so a busy writer makes none.
+_TRUSTED_FOR = 2.0
 
 
 class SqlLog(Log):
@@ -46,6 +55,7 @@ class SqlLog(Log):
         self.store = open_store(row.location)
         self._identity = row
         self._on_commit = on_commit
+        self._seen = database.seen[row.table_id, row.delta_id]
         # The newest snapshot seen. It spares reading a definition or txn actions that have not changed.
         self._last: SqlSnapshot | None = None
 
@@ -129,7 +139,7 @@ class SqlLog(Log):
     def attempt(self, decide: Decide, along_with: Sequence[Log] = ()) -> Outcome:
         logs = self._together(along_with)
         for log in logs:
-            log._check_before_first_commit()
+            log._check_folder_if_due()
         written: list[tuple[SqlLog, SqlSnapshot]] = []
         try:
             with self.database.transaction() as connection:
@@ -140,6 +150,8 @@ class SqlLog(Log):
                 outsider = next((row for row in locked.values() if row.state != State.MANAGED), None)
                 if outsider is None:
                     failpoint("catalog.locked")
+                    for log in logs:
+                        log._check_head(locked[log.table_id])
                     heads = [log.snapshot_of(locked[log.table_id]) for log in logs]
                     for log, head, commit in zip(logs, heads, decide(heads), strict=True):
                         if commit is not None:
@@ -154,6 +166,7 @@ class SqlLog(Log):
             return log._attempt_outside(decide, alone=not along_with)
         for log, snapshot in written:
             log._last = snapshot
+            log._saw(snapshot.row)
         for log in logs:
             log._on_commit(log.table_id)
         return Outcome.LANDED
@@ -179,10 +192,41 @@ class SqlLog(Log):
                 f"Hand it to the catalog with `headrace import {self.store.location} {self.name} --adopt`.",
             )
 
-    def _check_before_first_commit(self) -> None:
-        if self.table_id not in self.database.compared_tables:
-            forks.check_not_behind(self.database, self.store, self.stored_row())
-            self.database.compared_tables.add(self.table_id)
+    def check_folder(self) -> None:
+        forks.check_folder(self.database, self.store, self.stored_row())
+
+    def check_not_gone(self) -> None:
+        """Refuse to make a local folder anew in place of the table's. While that is there, this is one `stat`."""
+        with suppress(StorageError):
+            if self.store.is_local and not self.store.stat(LOG_FOLDER):
+                forks.check_not_gone(self.database, self.store, self.stored_row())
+
+    def lease(self) -> Lease:
+        self.check_not_gone()
+        return super().lease()
+
+    def note_comparison(self, *, agreed: bool) -> None:
+        """Say that the folder has just been found to agree with the catalog, or else have the next commit look."""
+        self._seen.compared_at = time.monotonic() if agreed else -math.inf
+
+    def _check_folder_if_due(self) -> None:
+        if time.monotonic() - self._seen.compared_at > _TRUSTED_FOR:
+            # A folder that cannot be read proves nothing.
+            with suppress(StorageError):
+                self.check_folder()
+            self.note_comparison(agreed=not self.database.is_standby)
+
+    def _check_head(self, locked: TableRow) -> None:
+        """Make the checks that are cheap enough for every commit."""
+        forks.check_keeps(self.database, locked, *self._seen.commit)
+        self._saw(locked)
+        store = self.store
+        with suppress(StorageError):
+            if store.is_local and (store.stat(commit_path(locked.version + 1)) or not store.stat(LOG_FOLDER)):
+                forks.check_folder(self.database, store, locked)
+
+    def _saw(self, row: TableRow) -> None:
+        self._seen.commit = max(self._seen.commit, (row.version, row.committed_at))
 
     def _together(self, others: Sequence[Log]) -> list["SqlLog"]:
         logs = [self]

@@ -91,7 +91,9 @@ def current(database: Database, known: TableRow, *, lock: bool = False) -> Table
     """Read a table's row again. With `lock`, hold it until the transaction ends."""
     sql = f"{_SELECT} WHERE table_id = :table {database.row_lock if lock else ''}"
     for row in _found(database, database.rows(sql, table=known.table_id)):
-        return row
+        # A catalog that was restored from a backup gives an id out again.
+        if row.delta_id == known.delta_id:
+            return row
     raise dropped(known)
 
 
@@ -116,7 +118,12 @@ def check_free(database: Database, name: str, location: str | None = None) -> No
         raise TableExistsError(
             f"there is already a table {taken.name}, at {taken.location}", "Open it, or choose another name."
         )
-    if location and (taken := at_location(database, location)):
+    if location:
+        _check_location_free(database, location)
+
+
+def _check_location_free(database: Database, location: str) -> None:
+    if taken := at_location(database, location):
         raise TableExistsError(
             f"{location} is already the table {taken.name}", "Use that name, or rename the table."
         )
@@ -163,6 +170,24 @@ def rename(database: Database, row: TableRow, name: str) -> None:
         )
 
     database.transact(update)
+
+
+def relocate(database: Database, row: TableRow, location: str) -> TableRow:
+    """Record where a table's folder has been moved to."""
+
+    def update(connection: Connection) -> TableRow:
+        lock_names(database)
+        locked = current(database, row, lock=True)
+        if locked.location != location:
+            _check_location_free(database, location)
+        connection.write(
+            "UPDATE dl_tables SET location = :location WHERE table_id = :table",
+            location=_stored(database, location),
+            table=row.table_id,
+        )
+        return locked._replace(location=location)
+
+    return database.transact(update)
 
 
 def forget(database: Database, row: TableRow) -> None:

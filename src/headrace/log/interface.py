@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from headrace.errors import VersionNotFoundError
+from headrace.log.leases import Lease
 from headrace.log.snapshot import Snapshot
 from headrace.protocol.actions import Action, CommitInfo
 from headrace.storage.store import Store
@@ -83,6 +84,13 @@ class Log(ABC):
         Where the heads' log is `managed`, an earlier attempt of unknown outcome has ended before `decide` is
         called. Any exception, one from `decide` too, means that this attempt wrote nothing.
         """
+
+    def check_folder(self) -> None:  # noqa: B027
+        """Refuse a table whose folder has gone, or is ahead of this log. A log that is in the folder cannot be."""
+
+    def lease(self) -> Lease:
+        """Begin a write of data files."""
+        return Lease(self.store)
 
     def time_of_own(self, version: int) -> datetime:
         """Return the time of a version that `attempt` has just written or seen."""

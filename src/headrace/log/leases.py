@@ -22,7 +22,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from headrace.errors import ConflictError, StorageError
+from headrace.errors import ConflictError, CorruptTableError, HeadraceError, SparkError, StorageError
 from headrace.log.processes import Process, this_process
 from headrace.storage.records import Record, decode_record
 from headrace.storage.store import MissingFileError, Store
@@ -128,6 +128,16 @@ def check_written(store: Store, table: str, paths: Iterable[str]) -> None:
             f"the lease of a write to {table} lapsed, and a vacuum may have deleted its files",
             "Nothing was committed. Write the rows again.",
         )
+
+
+def may_come_of_a_lapse(error: Exception) -> bool:
+    """Say whether a write may have failed because this process was paused, and a vacuum took its files meanwhile."""
+    is_about_files = not isinstance(error, HeadraceError) or isinstance(
+        error, SparkError | MissingFileError | CorruptTableError
+    )
+    return is_about_files and any(
+        shared.has_lapsed() and shared.wanted() for shared in list(_tables.values())
+    )
 
 
 class _Shared:

@@ -6,7 +6,7 @@ must the one that it follows.
 
 import itertools
 
-from headrace.catalog import versions
+from headrace.catalog import forks, versions
 from headrace.catalog.snapshot import SqlSnapshot
 from headrace.catalog.sql_log import SqlLog
 from headrace.catalog.tables import State
@@ -58,6 +58,7 @@ class DeltaMirror(MirrorTarget):
             published = max(head.row.earliest_version - 1, stamped - 1, self._last_in_place(log, head))
         if published >= head.row.earliest_version:
             if self._has_lost_files(log, head, published):
+                forks.check_not_gone(log.database, log.store, head.row)
                 DeltaAudit(log, published).restore_missing()
             else:
                 check_is_ours(log, published)
@@ -69,6 +70,8 @@ class DeltaMirror(MirrorTarget):
                 check_is_ours(log, commit.version)
             failpoint("mirror.delta.commit")
             published = commit.version
+            if created:
+                log.note_comparison(agreed=True)
         return published
 
     @staticmethod

@@ -16,7 +16,7 @@ from headrace.catalog.database import Database
 from headrace.catalog.snapshot import SqlSnapshot
 from headrace.catalog.sql_log import SqlLog
 from headrace.catalog.tables import TableRow
-from headrace.errors import HeadraceError, TableNotFoundError
+from headrace.errors import CorruptTableError, HeadraceError, TableNotFoundError
 from headrace.failpoints import failpoint
 from headrace.mirror import status
 from headrace.mirror.background import Background
@@ -58,6 +58,10 @@ class Mirrors:
         """Publish a table on this thread. A failure is left to the background."""
         for background in self._backgrounds.values():
             background.publish_now(table_id)
+
+    def followed_locations(self) -> list[str]:
+        """Return where the imported tables are that other engines may write."""
+        return [row.location for row in tables.every(self._database) if row.state == tables.State.FOLLOWING]
 
     def status(self, name: str | None = None) -> list[MirrorStatus]:
         return [
@@ -113,9 +117,12 @@ class Mirrors:
             try:
                 head = log.snapshot_of(log.stored_row())
                 if target.applies_to(head):
+                    log.check_not_gone()
                     self._step_to(head, log, target)
                     self._report_lag(log, target)
             except Exception as error:
+                if isinstance(error, CorruptTableError):
+                    log.note_comparison(agreed=False)
                 metrics.MIRROR_ERRORS.inc(table=log.name, format=target.name)
                 with suppress(HeadraceError):
                     status.record_failure(self._database, log.table_id, target.name, str(error))
