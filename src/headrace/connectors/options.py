@@ -1,7 +1,7 @@
 """Typed options. A connector declares a frozen dataclass; each field names the function that reads it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, field, fields
+from dataclasses import MISSING, Field, field, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,9 +19,14 @@ def option(read: Callable[[Any], Any], default: Any = MISSING) -> Any:
     return field(default=default, metadata={"read": read})
 
 
+def option_fields(kind: "type[DataclassInstance]") -> list[Field[Any]]:
+    """Return the fields that a user can set. Any other is Headrace's own to fill in."""
+    return [declared for declared in fields(kind) if "read" in declared.metadata]
+
+
 def read_options(kind: type[Options], given: Mapping[str, object]) -> Options:
     """Build `kind` from options by name. A value of None counts as not given."""
-    known = {f.name: f for f in fields(kind)}
+    known = {f.name: f for f in option_fields(kind)}
     values = {}
     for name, value in given.items():
         if name not in known:

@@ -31,6 +31,7 @@ class SinkOptions:
     partition_by: tuple[str, ...] = option(names, ())
     target_file_size: int | None = option(size, None)
     trigger_interval: timedelta | None = option(duration, None)
+    own_progress: bool = option(flag, False)
     schema_evolution: bool = option(flag, False)
     properties: Mapping[str, str] | None = option(property_list, None)
 
