@@ -8,10 +8,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from headrace.arrow.conform import reshape
+from headrace.arrow.rebase import in_gregorian_calendar
 from headrace.errors import CorruptTableError
 from headrace.log.pieces import Piece
 from headrace.log.snapshot import Snapshot
 from headrace.protocol.arrow_types import to_arrow_schema, to_arrow_type
+from headrace.protocol.calendars import LegacyCalendar
 from headrace.protocol.definition import CHANGE_FIELDS
 from headrace.protocol.features import check_readable
 from headrace.protocol.layout import Layout
@@ -46,7 +48,9 @@ def read_rows(snapshot: Snapshot, pieces: Iterable[Piece], *, changes: bool) -> 
                 file = pq.ParquetFile(
                     stream, coerce_int96_timestamp_unit="us", page_checksum_verification=True
                 )
-                stored = file.read()
+                stored = in_gregorian_calendar(
+                    file.read(), LegacyCalendar.of(file.metadata), store.locate(piece.path)
+                )
             columns = _columns(stored, piece, snapshot.layout) + (
                 _change_columns(stored, piece) if changes else []
             )

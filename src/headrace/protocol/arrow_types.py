@@ -63,7 +63,7 @@ def to_arrow_type(type_: DataType) -> pa.DataType:
 
 
 def from_arrow_schema(schema: pa.Schema | pa.StructType) -> StructType:
-    return StructType(tuple(Field(f.name, _from_arrow_type(f.type, f.name), f.nullable) for f in schema))
+    return StructType(tuple(Field(f.name, from_arrow_type(f.type, f.name), f.nullable) for f in schema))
 
 
 def _to_arrow_field(field: Field) -> pa.Field:
@@ -72,9 +72,9 @@ def _to_arrow_field(field: Field) -> pa.Field:
     return pa.field(field.name, to_arrow_type(field.type), field.nullable, metadata)
 
 
-def _from_arrow_type(type_: pa.DataType, column: str) -> DataType:
+def from_arrow_type(type_: pa.DataType, column: str) -> DataType:
     if isinstance(type_, pa.BaseExtensionType):
-        return _from_arrow_type(type_.storage_type, column)
+        return from_arrow_type(type_.storage_type, column)
     if type_ in _DELTA_NAMES:
         return _DELTA_NAMES[type_]
     if pa.types.is_timestamp(type_):
@@ -84,11 +84,11 @@ def _from_arrow_type(type_: pa.DataType, column: str) -> DataType:
     if pa.types.is_fixed_size_binary(type_):
         return "binary"
     if pa.types.is_dictionary(type_):
-        return _from_arrow_type(type_.value_type, column)
+        return from_arrow_type(type_.value_type, column)
     if pa.types.is_map(type_):
-        return MapType(_from_arrow_type(type_.key_type, column), _from_arrow_type(type_.item_type, column))
+        return MapType(from_arrow_type(type_.key_type, column), from_arrow_type(type_.item_type, column))
     if pa.types.is_list(type_) or pa.types.is_large_list(type_) or pa.types.is_fixed_size_list(type_):
-        return ArrayType(_from_arrow_type(type_.value_type, column))
+        return ArrayType(from_arrow_type(type_.value_type, column))
     if pa.types.is_struct(type_):
         return from_arrow_schema(type_)
     raise SchemaError(f"column {column} has the Arrow type {type_}, which Delta lacks", "Cast it first.")

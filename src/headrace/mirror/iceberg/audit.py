@@ -17,8 +17,7 @@ from headrace.mirror.iceberg.folder import (
 )
 from headrace.mirror.iceberg.history import shape_for
 from headrace.mirror.iceberg.manifests import DamagedError
-from headrace.mirror.iceberg.shape import Shape
-from headrace.mirror.iceberg.snapshots import MANIFEST_FILES
+from headrace.mirror.iceberg.snapshots import MANIFEST_FILES, live_files
 from headrace.mirror.iceberg.state import own_note
 from headrace.storage.store import MissingFileError, Store
 
@@ -83,15 +82,11 @@ def _shows(table: TableMetadata, version: Snapshot) -> bool:
     batches = version.file_batches(batch_size=MANIFEST_FILES)
     wanted = chain.from_iterable(data_files(store, batch, shape) for batch in batches)
     try:
-        return sorted(map(_identity, _current_files(store, table, shape))) == sorted(map(_identity, wanted))
+        return sorted(map(_identity, live_files(store, table.snapshots[-1], shape))) == sorted(
+            map(_identity, wanted)
+        )
     except (DamagedError, MissingFileError, UnshowableFileError):
         return False
-
-
-def _current_files(store: Store, table: TableMetadata, shape: Shape) -> Iterator[DataFile]:
-    for one in manifests.decode_list(store.read(manifest_path(table.snapshots[-1].manifest_list))):
-        content = store.read(manifest_path(one["manifest_path"]))
-        yield from (entry.file for entry in manifests.decode_manifest(content, shape))
 
 
 def _identity(file: DataFile) -> tuple[str, int, int, str]:

@@ -4,7 +4,7 @@ Bounds are those that Headrace prunes by, with every doubt about the statistics 
 wider than the values. A row count that the action lacks comes from the file's footer.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -13,12 +13,11 @@ import pyarrow as pa
 from headrace.filters.bounds import file_bounds
 from headrace.filters.coercion import LAST_CHARACTER
 from headrace.mirror.iceberg.shape import Shape
-from headrace.mirror.iceberg.values import Plain, bound, plain
+from headrace.mirror.iceberg.values import Plain, bound, plain, wider_bound
 from headrace.protocol.partitions import parse_partition_value
 from headrace.storage.store import MissingFileError, Store
 
 _LONGEST_TEXT = 64
-_SAMPLED = 16
 _AS_INTEGERS = {"date": pa.int32(), "timestamp": pa.int64(), "timestamp_ntz": pa.int64()}
 
 Pairs = list[dict[str, Any]]
@@ -84,17 +83,13 @@ def data_files(store: Store, files: pa.Table, shape: Shape) -> list[DataFile]:
     return converted
 
 
-def check_field_ids(store: Store, paths: Sequence[str], shape: Shape) -> None:
-    """Refuse files with field ids of their own, which Delta ignores and Iceberg goes by. A few stand for all."""
-    if shape.layout.column_mapping != "none":
-        return
-    ours = {name.names[0]: str(name.field_id).encode() for name in shape.mapping if not name.fields}
-    for path in paths[:: len(paths) // _SAMPLED + 1]:
-        footer = _footer(store, path)
-        fields = footer.schema.to_arrow_schema() if footer else ()
-        theirs = {field.name: (field.metadata or {}).get(b"PARQUET:field_id") for field in fields}
-        if any(theirs.values()) and not theirs.items() <= ours.items():
-            raise UnshowableFileError(path, "has field ids of its own, so Iceberg would confuse its columns")
+def with_wider_bounds(file: DataFile, types: Mapping[int, str]) -> DataFile:
+    """Return a file whose bounds are of these Iceberg types, by field id. Not every reader takes narrower ones."""
+
+    def widened(pairs: Pairs) -> Pairs:
+        return [{**pair, "value": wider_bound(pair["value"], types.get(pair["key"]))} for pair in pairs]
+
+    return file._replace(lower_bounds=widened(file.lower_bounds), upper_bounds=widened(file.upper_bounds))
 
 
 def _bounds(values: pa.ChunkedArray, type_: str, upper: bool) -> Iterator[bytes | None]:
@@ -119,13 +114,14 @@ def _partition(path: str, texts: dict[str, str | None], shape: Shape) -> Iterato
 
 
 def _count_rows(store: Store, path: str) -> int:
-    footer = _footer(store, path)
+    footer = read_footer(store, path)
     if footer is None:
         raise UnshowableFileError(path, "has no row count, and is missing or is not Parquet")
     return int(footer.num_rows)
 
 
-def _footer(store: Store, path: str) -> Any:
+def read_footer(store: Store, path: str) -> Any:
+    """Return pyarrow's FileMetaData, or None if the file is missing or is not Parquet."""
     import pyarrow.parquet as pq
 
     try:

@@ -40,6 +40,8 @@ class Note(Record, frozen=True, kw_only=True):
     withdrawn: str | None = None
     obstacle: str | None = None
     """The path of the data file that the mirror was withdrawn for."""
+    inspected: bool = False
+    """Whether every file that Headrace did not write has been looked at."""
 
 
 class IcebergSnapshot(msgspec.Struct, frozen=True, kw_only=True, rename="kebab", omit_defaults=True):

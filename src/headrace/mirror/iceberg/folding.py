@@ -1,18 +1,25 @@
 """Fold Delta commits into the few changes that become Iceberg snapshots.
 
-Appends, compactions and other writes are kept apart where that takes few snapshots, so that an Iceberg reader
-of appends can follow the table through a compaction.
+Appends, compactions and other writes are kept apart, because an Iceberg reader of appends passes over a
+snapshot of any other kind, with all the rows in it.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from headrace.log.interface import Commit
+from headrace.log.provenance import wrote_its_files
 from headrace.mirror.iceberg.data_files import located
 from headrace.protocol.actions import AddFile, Metadata, RemoveFile
 from headrace.storage.store import Store
 
-_MOST_FOLDS = 8
+
+class RedefinedError(Exception):
+    """The commit of this `version` changes the metadata, and those before it need snapshots of their own."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(version)
+        self.version = version
 
 
 @dataclass
@@ -24,8 +31,8 @@ class Fold:
     millis: int
     added: dict[str, AddFile] = field(default_factory=dict)
     touched: set[str] = field(default_factory=set)
-    foreign: list[str] = field(default_factory=list)
-    """The paths of the files that other engines added."""
+    doubtful: set[str] = field(default_factory=set)
+    """The files that Headrace did not write for the last commit's schema."""
 
     def absorb(self, later: "Fold") -> None:
         if later.touched and later.operation != self.operation:
@@ -35,24 +42,30 @@ class Fold:
             self.added.pop(location, None)
         self.added |= later.added
         self.touched |= later.touched
-        self.foreign += later.foreign
+        self.doubtful |= later.doubtful
 
 
-def fold_commits(store: Store, commits: Iterable[Commit]) -> list[Fold]:
-    """Return changes that all fit the last commit's schema."""
+def fold_commits(store: Store, commits: Iterable[Commit], most: int, *, across: bool) -> list[Fold]:
+    """Return changes that all fit the last commit's schema. Beyond `most`, the oldest become one.
+
+    Changes of different kinds are folded into a later change of metadata only with `across`.
+    """
     folds: list[Fold] = []
     for commit in commits:
         fold = _of_commit(store, commit)
-        redefines = any(isinstance(action, Metadata) for action in commit.actions)
-        if not (fold.touched or redefines):
-            continue
-        folds.append(fold)
-        alike = len(folds) > 1 and folds[-2].operation == fold.operation
-        start = 0 if redefines else -2 if alike or len(folds) > _MOST_FOLDS else -1
-        first, *others = folds[start:]
-        for other in others:
-            first.absorb(other)
-        folds[start:] = [first]
+        if any(isinstance(action, Metadata) for action in commit.actions):
+            folds.append(fold)
+            if not across and len({one.operation for one in folds if one.touched}) > 1:
+                raise RedefinedError(commit.version)
+            while len(folds) > 1:
+                folds[0].absorb(folds.pop(1))
+            folds[0].doubtful |= folds[0].added.keys() - fold.added.keys()
+        elif fold.touched and folds and folds[-1].operation == fold.operation:
+            folds[-1].absorb(fold)
+        elif fold.touched:
+            folds.append(fold)
+            if len(folds) > most:
+                folds[0].absorb(folds.pop(1))
     return folds
 
 
@@ -66,5 +79,5 @@ def _of_commit(store: Store, commit: Commit) -> Fold:
         operation = "overwrite" if removes else "append"
     added = {located(store, add.path): add for add in adds}
     touched = {*added, *(located(store, remove.path) for remove in removes)}
-    foreign = [] if commit.info.get("engineInfo") == "Headrace" else [add.path for add in adds]
-    return Fold(operation, commit.version, commit.millis, added, touched, foreign)
+    doubtful = set() if wrote_its_files(commit) else set(added)
+    return Fold(operation, commit.version, commit.millis, added, touched, doubtful)

@@ -1,23 +1,25 @@
 """The next table metadata of a mirror: the snapshots so far, those of the new commits, and none too old.
 
-The mirror is rebuilt from the head's files when it cannot go on from its last version. Its snapshots so far
-are kept then, unless they would be misread under the new columns or partitioning.
+Where the commits since the mirror's last version cannot be followed, one snapshot makes up the difference to the
+head's files. The snapshots so far are dropped only if they would be misread under new columns or partitioning.
 """
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from datetime import timedelta
 
 import msgspec
+import pyarrow as pa
 
 from headrace.errors import VersionNotFoundError
 from headrace.log.interface import Commit
 from headrace.log.snapshot import Snapshot
-from headrace.mirror.iceberg.data_files import UnshowableFileError, check_field_ids, data_files
+from headrace.mirror.iceberg.data_files import UnshowableFileError, data_files, located
 from headrace.mirror.iceberg.folder import NOTE, IcebergSnapshot, Note, TableMetadata
 from headrace.mirror.iceberg.folding import fold_commits
+from headrace.mirror.iceberg.inspection import Inspector
 from headrace.mirror.iceberg.shape import FIRST_PARTITION_ID, Json, Name, Shape, shape_of, types_by_id
-from headrace.mirror.iceberg.snapshots import MANIFEST_FILES, ManifestIndex, NewSnapshot
+from headrace.mirror.iceberg.snapshots import MANIFEST_FILES, ManifestIndex, NewSnapshot, live_files
 from headrace.protocol.files import files_table
 from headrace.protocol.layout import deleted_file_retention
 from headrace.protocol.uniform import KEPT_SNAPSHOTS
@@ -40,8 +42,9 @@ def obstacle_in(head: Snapshot, path: str, shape: Shape) -> UnshowableFileError 
     """Return what is wrong with a file, if it is live and cannot be shown."""
     try:
         if add := head.file(path):
-            data_files(head.log.store, files_table([add]), shape)
-            check_field_ids(head.log.store, [path], shape)
+            files = files_table([add])
+            data_files(head.log.store, files, shape)
+            Inspector(head.log.store, shape).inspect(files)
     except UnshowableFileError as error:
         return error
     return None
@@ -56,10 +59,13 @@ class History:
         self.sequence = sequence
         self._head, self._store, self._index = head, head.log.store, index
         self._shape = shape_for(head, table)
+        self._inspector = Inspector(self._store, self._shape)
+        self._most = max(1, int(head.metadata.configuration.get(KEPT_SNAPSHOTS, "100")))
         self._snapshots: list[IcebergSnapshot] = []
         self._schemas: list[Json] = []
         self._schema_id = 0
-        self._retyped = False
+        # The last snapshot, if a column has been widened since.
+        self._narrower: IcebergSnapshot | None = None
         if table:
             last = table.schemas[-1]
             self._schema_id = last["schema-id"] + (last["fields"] != self._shape.fields)
@@ -67,35 +73,37 @@ class History:
             if keep and self._shape.continues(table.schemas, spec, _mapping(table)):
                 self._snapshots, self._schemas = list(table.snapshots), list(table.schemas)
                 before, now = types_by_id(last["fields"]), types_by_id(self._shape.fields)
-                # Not every reader takes a bound that was written for the narrower type.
-                self._retyped = any(now.get(id_, type_) != type_ for id_, type_ in before.items())
+                if any(now.get(id_, type_) != type_ for id_, type_ in before.items()):
+                    self._narrower = self._snapshots[-1]
 
-    def advance(self, published: int, at_hand: Mapping[int, Commit]) -> None:
-        """Add the snapshots that lead from a version to the head, or raise UnshowableFileError."""
+    def advance(self, note: Note | None, at_hand: Mapping[int, Commit], *, across: bool) -> None:
+        """Add the snapshots that lead from a note's version to the head, or raise UnshowableFileError.
+
+        Without `across`, this may raise RedefinedError.
+        """
         kept = list(self._snapshots)
+        if not (kept and note):
+            self._catch_up()
+            return
+        if not note.inspected:
+            for files in self._head.file_batches(batch_size=MANIFEST_FILES):
+                self._inspector.inspect(files)
         try:
-            if kept and not self._retyped:
-                self._follow(published, at_hand)
-                return
+            self._follow(note.version, at_hand, across)
+            return
         except VersionNotFoundError:
             pass
         except UnshowableFileError as error:
             if obstacle_in(self._head, error.path, self._shape):
                 raise
         self._snapshots = kept
-        snapshot = self._begin()
-        if kept:
-            snapshot.supersede(kept[-1])
-        for files in self._head.file_batches(batch_size=MANIFEST_FILES):
-            check_field_ids(self._store, files["path"].to_pylist(), self._shape)
-            snapshot.add(files)
-        self._end(snapshot, "overwrite" if kept else "append", self._head.version, self._head.millis)
+        self._catch_up()
 
     def expire(self, before: int) -> None:
         """Drop the oldest snapshots: beyond the count, past the table's retention, or of earlier versions."""
         metadata = self._head.metadata
         cutoff = now_millis() - deleted_file_retention(metadata) // timedelta(milliseconds=1)
-        kept = self._snapshots[-max(1, int(metadata.configuration.get(KEPT_SNAPSHOTS, "100"))) :]
+        kept = self._snapshots[-self._most :]
         while len(kept) > 1 and (kept[0].version < before or kept[1].timestamp_ms < cutoff):
             del kept[0]
         self._snapshots = kept
@@ -104,7 +112,7 @@ class History:
         shape, current = self._shape, self._snapshots[-1]
         used = {snapshot.schema_id for snapshot in self._snapshots} - {self._schema_id}
         schemas = [*(one for one in self._schemas if one["schema-id"] in used), shape.schema(self._schema_id)]
-        mapping = msgspec.json.encode(shape.mapping).decode()
+        mapping = msgspec.json.encode(self._inspector.mapping).decode()
         return TableMetadata(
             table_uuid=str(uuid.uuid5(uuid.NAMESPACE_OID, note.table_id)),
             location=self._store.location,
@@ -124,16 +132,34 @@ class History:
             ],
         )
 
-    def _follow(self, published: int, at_hand: Mapping[int, Commit]) -> None:
-        head = self._head
-        for fold in fold_commits(self._store, self._commits(published + 1, at_hand)):
+    def _follow(self, published: int, at_hand: Mapping[int, Commit], across: bool) -> None:
+        head, commits = self._head, self._commits(published + 1, at_hand)
+        # The one fold too many, which may be of mixed kinds, expires at once.
+        for fold in fold_commits(self._store, commits, self._most + 1, across=across):
             if fold.touched or self._snapshots[-1].schema_id != self._schema_id:
-                check_field_ids(self._store, fold.foreign, self._shape)
-                snapshot = self._begin()
-                snapshot.carry_over(self._snapshots[-1], without=fold.touched)
+                if doubtful := [add for location, add in fold.added.items() if location in fold.doubtful]:
+                    self._inspector.inspect(files_table(doubtful))
+                snapshot = self._begin(without=fold.touched)
                 snapshot.add(files_table(fold.added.values()))
                 millis = head.millis if fold.version == head.version else fold.millis
                 self._end(snapshot, fold.operation, fold.version, millis)
+
+    def _catch_up(self) -> None:
+        head, store = self._head, self._store
+        shown = {file.path for last in self._snapshots[-1:] for file in live_files(store, last, self._shape)}
+        gone = set(shown)
+        for files in head.file_batches(batch_size=MANIFEST_FILES) if shown else ():
+            whole = files["path"].filter(files["deletion_vector"].is_null())
+            gone.difference_update(located(store, path) for path in whole.to_pylist())
+        shown -= gone
+        snapshot = self._begin(without=gone)
+        for files in head.file_batches(batch_size=MANIFEST_FILES):
+            if shown:
+                is_new = [located(store, path) not in shown for path in files["path"].to_pylist()]
+                files = files.filter(pa.array(is_new, pa.bool_()))
+            snapshot.add(files)
+            self._inspector.inspect(files)
+        self._end(snapshot, "overwrite" if gone else "append", head.version, head.millis)
 
     def _commits(self, start: int, at_hand: Mapping[int, Commit]) -> Iterator[Commit]:
         versions = range(start, self._head.version + 1)
@@ -141,9 +167,12 @@ class History:
             return (at_hand[version] for version in versions)
         return self._head.log.commits(start, self._head.version)
 
-    def _begin(self) -> NewSnapshot:
+    def _begin(self, without: Set[str]) -> NewSnapshot:
         self.sequence += 1
-        return NewSnapshot(self._store, self._shape, self._schema_id, self.sequence, self._index)
+        snapshot = NewSnapshot(self._store, self._shape, self._schema_id, self.sequence, self._index)
+        for parent in self._snapshots[-1:]:
+            snapshot.carry_over(parent, without, widened=parent is self._narrower)
+        return snapshot
 
     def _end(self, snapshot: NewSnapshot, operation: str, version: int, millis: int) -> None:
         parent = self._snapshots[-1] if self._snapshots else None

@@ -16,6 +16,7 @@ from headrace.log.interface import Commit
 from headrace.log.snapshot import Snapshot
 from headrace.mirror.iceberg.data_files import UnshowableFileError
 from headrace.mirror.iceberg.folder import HINT, Folder, Generation, Note, TableMetadata
+from headrace.mirror.iceberg.folding import RedefinedError
 from headrace.mirror.iceberg.history import History, obstacle_in, shape_for
 from headrace.mirror.iceberg.manifests import DamagedError
 from headrace.mirror.iceberg.registration import Registration
@@ -92,17 +93,36 @@ class Publisher:
 
     def _following(self, current: Generation, note: Note | None) -> Generation:
         """Return the generation that shows the head: the current one, or one that this call creates."""
+        while True:
+            try:
+                return self._step(current, note, across=False)
+            except RedefinedError as redefined:
+                earlier = self._showing(redefined.version - 1, current, note)
+            if earlier is None:
+                return self._step(current, note, across=True)
+            current, note = earlier, earlier.note
+
+    def _showing(self, version: int, current: Generation, note: Note | None) -> Generation | None:
+        """Create the generation of a version on the way to the head, if Iceberg can show that version."""
+        with suppress(UnshowableFileError, VersionNotFoundError):
+            then = self.head.log.snapshot(version)
+            if not reason_in_definition(then):
+                return replace(self, head=then)._step(current, note, across=True)
+        return None
+
+    def _step(self, current: Generation, note: Note | None, *, across: bool) -> Generation:
         if note and note.obstacle and obstacle_in(self.head, note.obstacle, shape_for(self.head, None)):
             return current
         table = current.table if note else None
         keep = bool(note and table and not self.rebuild and self._is_our_history(note))
         shown = shown_by(current, self.head)
         oldest = min(self.before, self.head.version)
-        if keep and shown.version == self.head.version and (shown.oldest_version or 0) >= oldest:
+        is_current = shown.version == self.head.version and (shown.oldest_version or 0) >= oldest
+        if keep and is_current and note and note.inspected:
             return current
         sequence = note.sequence if note and keep else self._folder.last_sequence()
         history = History(self.head, table, sequence, self._memory.index, keep=keep)
-        history.advance(note.version if note else -1, self.at_hand)
+        history.advance(note, self.at_hand, across=across)
         history.expire(self.before)
         note = self._note(current, history.sequence)
         return self._create(current, note, history.metadata(note))
@@ -136,6 +156,7 @@ class Publisher:
             sequence=sequence,
             withdrawn=withdrawn,
             obstacle=obstacle,
+            inspected=True,
         )
 
     def _create(self, current: Generation, note: Note, table: TableMetadata | None) -> Generation:

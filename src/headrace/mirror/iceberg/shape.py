@@ -1,8 +1,8 @@
 """A Delta table's columns as Iceberg sees them: a schema with field ids, a name mapping, and a partition spec.
 
 Under column mapping the ids are Delta's, which the files carry. Otherwise files have none, and readers find
-columns through the name mapping. It keeps the names of dropped columns, which old files still hold. Every
-field is optional, as in the files that Spark writes.
+columns through the name mapping. It keeps the names of dropped columns, which old files still hold, and each
+case in which a file spells a name. Every field is optional, as in the files that Spark writes.
 """
 
 import itertools
@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from headrace.filters.columns import ZoneColumn, zone_column
 from headrace.protocol.actions import Metadata
-from headrace.protocol.layout import Layout, indexed_columns, layout_of
+from headrace.protocol.layout import MAX_COLUMN_ID, Layout, indexed_columns, layout_of
 from headrace.protocol.schema import COLUMN_ID, PHYSICAL_NAME, ArrayType, DataType, MapType, StructType
 from headrace.protocol.stats import leaf_columns
 from headrace.protocol.uniform import promotes
@@ -42,8 +41,12 @@ class Name(msgspec.Struct, frozen=True, rename="kebab", omit_defaults=True):
     """One entry of a name mapping."""
 
     field_id: int
-    names: tuple[str]
+    names: tuple[str, ...]
     fields: tuple["Name", ...] = ()
+
+    @property
+    def folded(self) -> str:
+        return self.names[0].lower()
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Shape:
     spec: list[Json]
     bounded: dict[ZoneColumn, int]
     """The field id of each column that gets statistics."""
+    last_delta_id: int
+    """Under column mapping, the highest id that Delta has given out."""
 
     def schema(self, schema_id: int) -> Json:
         return {"type": "struct", "schema-id": schema_id, "fields": self.fields}
@@ -80,12 +85,20 @@ def shape_of(metadata: Metadata, earlier: Sequence[Name] = ()) -> Shape:
     numbering = _Numbering(known, itertools.count(max(used, default=0) + 1), layout.column_mapping != "none")
     struct, mapping = numbering.convert(layout.schema, ())
     ids = _ids(mapping)
-    retired = itertools.count(max([_FIRST_RETIRED_ID, *known.values()]) + 1)
+    retired = retired_ids(earlier)
     # pyiceberg refuses a file with a column that the mapping lacks, and other engines leave these in theirs.
     hidden = {"_change_type", *filter(None, map(metadata.configuration.get, _ROW_TRACKING_COLUMNS))}
-    earlier = [*earlier, *(Name(next(retired), (name,)) for name in sorted(hidden) if (name,) not in known)]
+    earlier = [
+        *earlier,
+        *(Name(next(retired), (name,)) for name in sorted(hidden) if (name.lower(),) not in known),
+    ]
     spec = [
-        {"name": logical.name, "transform": "identity", "source-id": ids[physical.name,], "field-id": id_}
+        {
+            "name": logical.name,
+            "transform": "identity",
+            "source-id": ids[physical.name.lower(),],
+            "field-id": id_,
+        }
         for id_, (logical, physical) in enumerate(layout.partition_fields, FIRST_PARTITION_ID)
     ]
     columns = (zone_column(layout, path) for path, _ in leaf_columns(layout.schema))
@@ -99,8 +112,14 @@ def shape_of(metadata: Metadata, earlier: Sequence[Name] = ()) -> Shape:
         struct["fields"],
         _with_dropped(mapping, earlier, set(ids.values()), retired),
         spec,
-        {column: ids[column.path] for column in bounded},
+        {column: ids[_folded(column.path)] for column in bounded},
+        int(metadata.configuration.get(MAX_COLUMN_ID, "0")) if numbering.mapped else 0,
     )
+
+
+def retired_ids(mapping: Sequence[Name]) -> Iterator[int]:
+    """Return ids for names that no column has, which this mapping does not use."""
+    return itertools.count(max([_FIRST_RETIRED_ID, *_ids(mapping).values()]) + 1)
 
 
 def types_by_id(fields: Sequence[Json]) -> dict[int, str]:
@@ -153,15 +172,19 @@ class _Numbering:
                 return _TYPES.get(type_, type_), ()
 
     def _child(self, type_: DataType, path: tuple[str, ...], given: int | None = None) -> tuple[Any, Name]:
-        id_ = given if given is not None else self.known.get(path) or next(self.fresh)
+        id_ = given if given is not None else self.known.get(_folded(path)) or next(self.fresh)
         converted, inside = self.convert(type_, path)
         return converted, Name(id_, (path[-1],), inside)
 
 
+def _folded(path: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(str.lower, path))
+
+
 def _ids(mapping: Sequence[Name], parent: tuple[str, ...] = ()) -> dict[tuple[str, ...], int]:
     found: dict[tuple[str, ...], int] = {}
-    for name in mapping:
-        path = (*parent, *name.names)
+    for name in reversed(mapping):
+        path = (*parent, name.folded)
         found |= {path: name.field_id, **_ids(name.fields, path)}
     return found
 
@@ -169,10 +192,16 @@ def _ids(mapping: Sequence[Name], parent: tuple[str, ...] = ()) -> dict[tuple[st
 def _with_dropped(
     mapping: Sequence[Name], earlier: Sequence[Name], taken: set[int], retired: Iterator[int]
 ) -> tuple[Name, ...]:
-    before = {name.names: name for name in earlier}
+    before: dict[str, Name] = {}
+    for name in earlier:
+        before.setdefault(name.folded, name)
     kept = [
-        replace(name, fields=_with_dropped(name.fields, old.fields, taken, retired))
-        if (old := before.pop(name.names, None))
+        Name(
+            name.field_id,
+            tuple(dict.fromkeys((*name.names, *old.names))),
+            _with_dropped(name.fields, old.fields, taken, retired),
+        )
+        if (old := before.pop(name.folded, None))
         else name
         for name in mapping
     ]

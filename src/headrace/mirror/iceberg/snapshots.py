@@ -7,17 +7,17 @@ are merged once there are eight of about one size, up to a limit, so a file is r
 import secrets
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 
 import pyarrow as pa
 from pyroaring import BitMap
 
 from headrace.failpoints import failpoint
 from headrace.mirror.iceberg import manifests
-from headrace.mirror.iceberg.data_files import DataFile, data_files
+from headrace.mirror.iceberg.data_files import DataFile, data_files, with_wider_bounds
 from headrace.mirror.iceberg.folder import IcebergSnapshot, manifest_path, new_manifest_path
 from headrace.mirror.iceberg.manifests import ADDED, DELETED, EXISTING, DamagedError, Entry
-from headrace.mirror.iceberg.shape import Json, Shape
+from headrace.mirror.iceberg.shape import Json, Shape, types_by_id
 from headrace.storage.store import MissingFileError, Store
 
 MANIFEST_FILES = 2048
@@ -58,6 +58,12 @@ def listed(store: Store, snapshot: IcebergSnapshot) -> list[Json]:
     return manifests.decode_list(read_own(store, snapshot.manifest_list))
 
 
+def live_files(store: Store, snapshot: IcebergSnapshot, shape: Shape) -> Iterator[DataFile]:
+    for one in listed(store, snapshot):
+        entries = manifests.decode_manifest(read_own(store, one["manifest_path"]), shape)
+        yield from (entry.file for entry in entries)
+
+
 def needed_by(store: Store, snapshot: IcebergSnapshot) -> set[str]:
     """Return the paths of a snapshot's manifest list and manifests."""
     locations = [snapshot.manifest_list, *(one["manifest_path"] for one in listed(store, snapshot))]
@@ -78,8 +84,8 @@ class NewSnapshot:
         self._added = _Tally()
         self._deleted = _Tally()
 
-    def carry_over(self, parent: IcebergSnapshot, without: Set[str]) -> None:
-        """Take a snapshot's files, but for those at the locations given."""
+    def carry_over(self, parent: IcebergSnapshot, without: Set[str], *, widened: bool) -> None:
+        """Take a snapshot's files, but for those at the locations given. `widened` says that a type has changed."""
         self._size = int(parent.summary["total-files-size"])
         live = [one for one in listed(self._store, parent) if _files(one)]
         touched = self._index.might_hold(self._store, [one["manifest_path"] for one in live], without)
@@ -88,27 +94,24 @@ class NewSnapshot:
             if _files(one) < MANIFEST_FILES // 2:
                 tiers[_files(one).bit_length() // 3].append(one["manifest_path"])
         rewritten = touched.union(*(names for names in tiers.values() if len(names) >= _FAN_IN))
+        types = types_by_id(self._shape.fields)
         pending: list[Entry] = []
         for one in live:
-            if one["manifest_path"] not in rewritten:
+            if one["manifest_path"] not in rewritten and not widened:
                 self._manifests.append(one)
                 continue
             for entry in manifests.decode_manifest(read_own(self._store, one["manifest_path"]), self._shape):
-                if entry.file.path in without:
-                    self._deleted.count(entry.file)
-                    pending.append(entry._replace(status=DELETED, snapshot_id=self._id))
+                file = with_wider_bounds(entry.file, types) if widened else entry.file
+                if file.path in without:
+                    self._deleted.count(file)
+                    pending.append(entry._replace(status=DELETED, snapshot_id=self._id, file=file))
                 else:
-                    pending.append(entry._replace(status=EXISTING))
+                    pending.append(entry._replace(status=EXISTING, file=file))
                 if len(pending) == MANIFEST_FILES:
                     self._write(pending)
                     pending = []
         if pending:
             self._write(pending)
-
-    def supersede(self, parent: IcebergSnapshot) -> None:
-        """Take none of a snapshot's files. They count as deleted, which is how a stream learns that rows left."""
-        self._deleted.files = int(parent.summary["total-data-files"])
-        self._deleted.rows = int(parent.summary["total-records"])
 
     def add(self, files: pa.Table) -> None:
         """Add a table of FILES."""

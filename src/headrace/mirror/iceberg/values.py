@@ -65,6 +65,14 @@ def bound(value: Any, type_: str, *, upper: bool) -> bytes | None:
     return number.to_bytes(length, signed=True) if abs(number) < 10**precision else None
 
 
+def wider_bound(serialized: bytes, iceberg_type: str | None) -> bytes:
+    """Return a bound as its column's type has it, if it was written for an int or a float."""
+    if len(serialized) != 4 or iceberg_type not in ("long", "double"):
+        return serialized
+    narrower = "integer" if iceberg_type == "long" else "float"
+    return _PACKED[iceberg_type].pack(*_PACKED[narrower].unpack(serialized))
+
+
 def avro_type(type_: str, name: str) -> Any:
     """Return the Avro type of a partition value. A decimal's is a named type."""
     if parts := decimal_parts(type_):
