@@ -6,12 +6,13 @@ from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace.errors import BadRecordError, StorageError
 from headrace.protocol.actions import AddFile, Metadata, encode_path
 from headrace.protocol.layout import indexed_columns, layout_of
-from headrace.protocol.partitions import format_partition_value
+from headrace.protocol.partitions import Value, format_partition_value, instant_at
 from headrace.protocol.stats import stats_from_footer
 from headrace.storage.store import Store
 
@@ -73,9 +74,16 @@ def _partition_values(file: pq.ParquetFile, columns: list[str]) -> dict[str, str
         return {}
     first = next(file.iter_batches(1, row_groups=[0], columns=columns, use_threads=False))
     try:
-        return {name: format_partition_value(first[name][0].as_py()) for name in columns}
+        return {name: format_partition_value(_value(first[name][0])) for name in columns}
     except (OverflowError, ValueError) as error:
         raise BadRecordError(
             f"a value of the partition columns {', '.join(columns)} cannot be written as text: {error}",
             "Keep dates within the years 1 to 9999, and text in UTF-8.",
         ) from error
+
+
+def _value(scalar: pa.Scalar) -> Value | None:
+    if scalar.is_valid and scalar.type == pa.timestamp("us", "UTC"):
+        return instant_at(scalar.value)
+    value: Value | None = scalar.as_py()
+    return value

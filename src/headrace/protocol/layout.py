@@ -24,6 +24,7 @@ STATS_AS_STRUCT = "delta.checkpoint.writeStatsAsStruct"
 INDEXED_COLUMNS = "delta.dataSkippingNumIndexedCols"
 STATS_COLUMNS = "delta.dataSkippingStatsColumns"
 CONSUMER_EXPIRY = "headrace.consumerExpiry"
+CHANGE_COLUMNS_PROPERTY = "headrace.changeColumns"
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,20 @@
 """Partition values: the text that the log holds for them. Empty text means null, for every type."""
 
 import math
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 
 from headrace.errors import BadRecordError
 from headrace.protocol.schema import FLOATS, INTEGERS, DataType, decimal_parts
+from headrace.units import EPOCH
 
 Value = bool | int | float | Decimal | str | bytes | date | datetime
+
+# The first and last times of Python's calendar are, in some zones, in the years 0 and 10000 of UTC. They are
+# held in the furthest zone that Spark knows, and spelled by way of 2000, which has the same days as both.
+_FURTHEST = timedelta(hours=18)
+_EDGE_YEARS = {"0000": (0, timezone(_FURTHEST)), "+10000": (10000, timezone(-_FURTHEST))}
+_STAND_IN_YEAR = 2000
 
 
 def format_partition_value(value: Value | None) -> str | None:
@@ -21,7 +28,7 @@ def format_partition_value(value: Value | None) -> str | None:
         case Decimal():
             return format(value, "f")
         case datetime() if value.tzinfo:
-            return value.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"
+            return _utc_text(value)
         case datetime():
             return value.isoformat(" ", timespec="microseconds")
         case bytes():
@@ -60,8 +67,33 @@ def parse_partition_value(text: str | None, type_: DataType) -> Value | None:
         case "date":
             return date.fromisoformat(text)
         case "timestamp" | "timestamp_ntz":
-            return datetime.fromisoformat(text)
+            return _instant(text)
         case "binary":
             return text.encode()
         case _:
             return text
+
+
+def instant_at(micros: int) -> datetime:
+    """Return the time that is so long after 1970, or raise OverflowError if no zone puts it in Python's years."""
+    try:
+        return EPOCH + timedelta(microseconds=micros)
+    except OverflowError:
+        zone = timezone(-_FURTHEST if micros > 0 else _FURTHEST)
+        return EPOCH.astimezone(zone) + timedelta(microseconds=micros)
+
+
+def _utc_text(value: datetime) -> str:
+    shift = {1: _STAND_IN_YEAR, 9999: _STAND_IN_YEAR - 10000}.get(value.year, 0)
+    utc = value.replace(year=value.year + shift).astimezone(UTC).replace(tzinfo=None)
+    year = utc.year - shift
+    return f"{'+' * (year > 9999)}{year:04}{utc.isoformat(timespec='microseconds')[4:]}Z"
+
+
+def _instant(text: str) -> datetime:
+    spelled, _, rest = text.partition("-")
+    if spelled not in _EDGE_YEARS or not text.endswith("Z"):
+        return datetime.fromisoformat(text)
+    year, zone = _EDGE_YEARS[spelled]
+    local = datetime.fromisoformat(f"{_STAND_IN_YEAR}-{rest}").astimezone(zone)
+    return local.replace(year=local.year - _STAND_IN_YEAR + year)

@@ -31,6 +31,7 @@ _SETTINGS: dict[str, Callable[[str], object]] = {
     "delta.logRetentionDuration": parse_duration,
     "delta.enableExpiredLogCleanup": parse_flag,
     layout.CONSUMER_EXPIRY: parse_duration,
+    layout.CHANGE_COLUMNS_PROPERTY: str,
     uniform.UNIFORM_ICEBERG: parse_flag,
     uniform.KEPT_SNAPSHOTS: at_least(1),
     uniform.REGISTER_AS: _catalog_entry,

@@ -114,6 +114,8 @@ def widens(source: DataType, target: DataType) -> bool:
     """Say whether every value of one primitive type is kept exactly by the other."""
     if source == target or source == "void":
         return True
+    if target == "string":
+        return isinstance(source, str) and source.startswith("string collate ")
     if source in INTEGERS and target in INTEGERS:
         return INTEGERS.index(source) < INTEGERS.index(target)
     if parts := decimal_parts(target):

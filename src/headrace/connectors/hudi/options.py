@@ -68,3 +68,7 @@ class HudiSourceOptions(NativeSourceOptions):
                 "Set only one of them.",
                 option="ignore_deletes",
             )
+
+    @property
+    def repeats_rows(self) -> bool:
+        return self.ignore_deletes and not self.bounded

@@ -13,7 +13,7 @@ from headrace.connectors.hudi.runtime import load
 from headrace.connectors.hudi.table import HudiTable
 from headrace.connectors.hudi.timeline import Commit, Instant
 from headrace.connectors.native.interface import NO_VERSION
-from headrace.connectors.source_options import NativeSourceOptions
+from headrace.connectors.source_options import AppendOnlySourceOptions, NativeSourceOptions
 from headrace.errors import UnsupportedFeatureError, UsageError, VersionNotFoundError
 from headrace.units import from_millis
 
@@ -56,9 +56,10 @@ def advance(table: HudiTable, after: int, until: int, options: NativeSourceOptio
         elif has_rows:
             break
         elif not options.skip_change_commits:
+            does = "overwrites" if commit.overwrites else "deletes" if commit.deletes else "updates"
             raise UnsupportedFeatureError(
                 f"the commit {commit.instant.requested} of the Hudi table {table.location} "
-                f"{'overwrites' if commit.overwrites else 'deletes'} rows, which a stream of rows cannot say",
+                f"{does} rows, which a stream of rows cannot say",
                 "Set ignore_deletes = true to take only the rows that such commits write, or "
                 "skip_change_commits = true to take nothing from them.",
             )
@@ -99,7 +100,7 @@ def added(
 
 
 def _delivers(commit: Commit, options: NativeSourceOptions) -> bool:
-    if options.skip_change_commits:
+    if options.skip_change_commits or isinstance(options, AppendOnlySourceOptions):
         return not commit.changes
     # A sink's table is followed with the options that every format has.
     return not commit.removes or (isinstance(options, HudiSourceOptions) and options.ignore_deletes)

@@ -5,6 +5,7 @@ wider than the values. A row count that the action lacks comes from the file's f
 """
 
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -105,6 +106,9 @@ def _partition(path: str, texts: dict[str, str | None], shape: Shape) -> Iterato
         type_, text = str(physical.type), folded.get(physical.name.lower())
         try:
             value = parse_partition_value(text, type_)
+            if isinstance(value, datetime) and value.tzinfo:
+                # Avro's Python readers have only the years 1 to 9999 of UTC.
+                value = value.astimezone(UTC)
             result = None if value is None else plain(value, type_)
             if result is not None and bound(result, type_, upper=True) is None:
                 raise ValueError(text)

@@ -76,7 +76,10 @@ def _of_commit(store: Store, commit: Commit) -> Fold:
     if files and not any(file.data_change for file in files):
         operation = "replace"
     else:
-        operation = "overwrite" if removes else "append"
+        # A reader of appends must not take the rows that a restore brings back for new ones.
+        operation = (
+            "overwrite" if removes or (adds and commit.info.get("operation") == "RESTORE") else "append"
+        )
     added = {located(store, add.path): add for add in adds}
     touched = {*added, *(located(store, remove.path) for remove in removes)}
     doubtful = set() if wrote_its_files(commit) else set(added)
