@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from headrace.errors import HeadraceError
-from headrace.log.file_log import FileLog
+from headrace.log.file_log import FileLog, commit_path
 from headrace.mirror.iceberg.folder import Folder
 from headrace.mirror.paths import PATH_MIRRORS
-from headrace.protocol.commits import commit_path
 from headrace.storage.locations import open_store
 
 logger = logging.getLogger(__name__)
