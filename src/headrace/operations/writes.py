@@ -21,7 +21,7 @@ from headrace.log.change import Change, Identity
 from headrace.log.commit import CommitResult, commit_together
 from headrace.log.conflicts import RearrangedError
 from headrace.log.interface import Log
-from headrace.log.leases import Lease
+from headrace.log.leases import may_come_of_a_lapse
 from headrace.log.snapshot import Snapshot
 from headrace.log.staged import followed_by, staged
 from headrace.operations.alter import redefinition
@@ -113,15 +113,18 @@ def discard(log: Log, change: Change) -> None:
 
 def commit_planned(log: Log, plan: Callable[[Snapshot], Change]) -> CommitResult:
     """Plan a change on the newest version and commit it. On a conflict, plan it again."""
-    with Lease(log.store):
+    with log.lease():
         return replanning(lambda: commit_or_discard([(log, plan(log.snapshot()))])[0])
 
 
 def replanning(attempt: Callable[[], T], on: type[ConflictError] = ConflictError) -> T:
     """Losing to compaction uses up no attempt: it runs out of files to replace, and must not fail a write."""
-    conflicts = itertools.count(1)
+    conflicts, lapses = itertools.count(1), itertools.count()
 
     def worth_another(error: Exception) -> bool:
+        # A writer that was paused past its lease, and whose files a vacuum took, writes them again.
+        if may_come_of_a_lapse(error):
+            return next(lapses) == 0
         if not isinstance(error, on) or isinstance(error, VersionConflictError):
             return False
         return isinstance(error, RearrangedError) or next(conflicts) < _ATTEMPTS
