@@ -1,6 +1,7 @@
 """The job that runs one flow: its query, what its rows must meet, and its write."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import timedelta
@@ -9,7 +10,7 @@ from functools import partial
 from pyspark.sql import DataFrame
 
 from headrace.connectors.action_stream import ActionStream
-from headrace.connectors.batch_report import BatchReport
+from headrace.connectors.batch_report import BatchReport, SourceCount
 from headrace.connectors.delta_options import DeltaSinkOptions
 from headrace.connectors.native.stream import NativeStream, NativeTarget
 from headrace.connectors.records.readings import RECORD
@@ -21,7 +22,8 @@ from headrace.errors import HeadraceError
 from headrace.pipeline.definitions import ViewDefinition
 from headrace.pipeline.flows import Flow, Pace
 from headrace.pipeline.jobs import Context, Job, Schedule
-from headrace.pipeline.screening import Screen
+from headrace.pipeline.run.accounting import Account, BoundedAccounting, StreamAccounting
+from headrace.pipeline.screening import Screen, Unmet
 from headrace.pipeline.settings import (
     FilesSource,
     RejectsSink,
@@ -56,6 +58,8 @@ class FlowJob(Job):
         )
         # Bounded files may be read again by other queries, and keeping a rejected record twice does no harm.
         self._written_once = flow.pace is Pace.ONCE and not isinstance(flow.sinks[0], RejectsSink)
+        self._bounded = BoundedAccounting(context.spark)
+        self._account = Account()
         self.stream = self._new_stream()
 
     def reset(self) -> None:
@@ -71,6 +75,9 @@ class FlowJob(Job):
         for sink in self._flow.sinks:
             if table := sink.table if isinstance(sink, RejectsSink) else sink.diverts_to:
                 self._rejects(table).open()
+        if self._flow.pace is Pace.STREAM and self._streams.watermark_use:
+            for source in self._streams.watermarks:
+                self._rejects_of(source).open()
         self._context.observer.started(self._flow.names)
         self.stream.start(rows, once=once)
 
@@ -152,8 +159,12 @@ class FlowJob(Job):
             self._tick()
             self._schedule = None if self._once else Schedule(self._interval)
             return self._ticks.stream(self._context.spark, complete=self._overwrite)
-        self._streams = self._context.streams(flow.name)
-        rows = self._streams.relation(flow.shared) if flow.shared else self._streams.result(flow.sinks[0])
+        self._streams = streams = self._context.streams(flow.name)
+        self._accounting = StreamAccounting(self._context.spark, flow.names[0], streams, self._rejects_of)
+        rows = streams.query(
+            lambda: streams.relation(flow.shared) if flow.shared else streams.result(flow.sinks[0]),
+            complete=self._overwrite,
+        )
         if self._overwrite:
             return as_complete(rows)
         return with_hidden_column(rows, RECORD) if self._traced else rows
@@ -166,6 +177,8 @@ class FlowJob(Job):
         return screen.apply(rows, lambda: StreamCheckpoint(open_store(self._checkpoint), "").last("offsets"))
 
     def _streamed(self, sink: Sink, batch: DataFrame) -> DataFrame:
+        if sink is self._flow.sinks[0]:
+            self._accounting.attempt()
         if (shared := self._flow.shared) is None:
             return batch
         return self._streams.result(sink, {shared: batch.drop(RECORD) if self._traced else batch})
@@ -175,26 +188,59 @@ class FlowJob(Job):
             # Spark requires that a batch with state is read.
             ticks.collect()
             self._current = self._context.current_rows(self._flow.names)
-        return self._current.result(sink)
+        rows = self._current.result(sink)
+        if not any(isinstance(node, FilesSource) for node in self._context.graph.inputs([sink.name])):
+            return rows
+        # The screen looks for the rows' records in their plan.
+        traced = self._traced and self._screens[sink.name].traces
+        return self._bounded.measured(sink.name, with_hidden_column(rows, RECORD) if traced else rows)
 
     def _report(self, report: BatchReport) -> None:
-        for unmet in self._screens[report.sink].finish():
+        if self._flow.pace is not Pace.STREAM:
+            self._account = self._bounded.close_batch(report.sink)
+        elif report.sink == self._flow.names[0]:
+            self._account = self._accounting.close_batch(report.batch)
+        dropped = [
+            Unmet(report.sink, rule, rows, rejects_table(source).name)
+            for (source, rule), rows in self._account.dropped.items()
+        ]
+        for unmet in [*dropped, *self._screens[report.sink].finish()]:
             if not report.replayed:
                 self._context.observer.unmet(unmet)
-        self._context.observer.batch(report)
+        if producer := self._context.plan.producers.get(report.sink):
+            report = replace(report, bytes=producer.sent_bytes)
+        self._context.observer.batch(replace(report, sources=self._source_counts(report)))
+
+    def _source_counts(self, report: BatchReport) -> tuple[SourceCount, ...]:
+        # A group's records are rejected once, and so are counted with its first sink.
+        rejected, self._account.rejected = self._account.rejected, Counter()
+        sink = self._context.graph.nodes[report.sink]
+        if isinstance(sink, RejectsSink):
+            rejected[sink.source] += report.rows
+        elif without_keys := self._screens[report.sink].take_rejected():
+            rejected[self._dead_letter_sources(report.sink)[0]] += without_keys
+        read = self._account.read
+        return tuple(
+            SourceCount(source, 0 if report.replayed else read.get(source, 0), rejected[source])
+            for source in dict.fromkeys([*read, *rejected])
+        )
 
     def _screen(self, sink: Sink) -> Screen:
-        graph = self._context.graph
-        # A lookup's policy says nothing about the stream's records.
-        driving = [
-            s for s in graph.dead_letter_sources([sink.name]) if graph.motion(s.name) is graph.feed(sink.name)
-        ]
+        sources = self._dead_letter_sources(sink.name)
         return Screen(
             sink,
             self._context.plan.columns[sink.name],
-            self._rejects(rejects_table(driving[0].name)) if driving else None,
+            self._rejects_of(sources[0]) if sources else None,
             self._rejects(sink.diverts_to) if sink.diverts_to else None,
         )
+
+    def _dead_letter_sources(self, sink: str) -> list[str]:
+        graph = self._context.graph
+        # A lookup's policy says nothing about the stream's records.
+        return [s.name for s in graph.dead_letter_sources([sink]) if graph.motion(s.name) is graph.feed(sink)]
+
+    def _rejects_of(self, source: str) -> Rejects:
+        return self._rejects(rejects_table(source))
 
     def _rejects(self, table: TableRef) -> Rejects:
         return Rejects(self._context.tables.address(table, to_write=True))

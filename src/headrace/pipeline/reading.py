@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ from headrace.connectors.kafka.options import (
 from headrace.connectors.listings.options import ListingOptions
 from headrace.connectors.native.formats import NATIVE_TYPES, format_of, refuse_delta_options
 from headrace.connectors.native.interface import TableOptions
-from headrace.connectors.options import duration, one_of, option, read_options, text
+from headrace.connectors.options import duration, one_of, option, option_fields, read_options, text
 from headrace.errors import OptionError, UsageError, did_you_mean
 from headrace.pipeline.definitions import Option, SinkDefinition, SourceDefinition
 from headrace.pipeline.document import Place
@@ -43,6 +43,8 @@ from headrace.storage.locations import open_store
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://|file:/")
 _SOURCE_TYPES = (*FILE_OPTIONS, "kafka", "delta", *NATIVE_TYPES)
+# More than any local time that was taken for UTC is ahead.
+_MAX_AHEAD = timedelta(days=1)
 
 _Topics = TypeVar("_Topics", KafkaSourceOptions, KafkaSinkOptions)
 
@@ -57,6 +59,7 @@ class _SourceOptions:
     type: str = option(one_of(*_SOURCE_TYPES))
     watermark_column: str | None = option(text, None)
     watermark_delay: timedelta | None = option(duration, None)
+    watermark_max_ahead: timedelta | None = option(duration, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,7 +248,7 @@ def _source_type(written: Mapping[str, Option]) -> str:
 
 def _read(written: Mapping[str, Option], *kinds: Any) -> list[Any]:
     """Share the options out among several option classes."""
-    owners = {declared.name: kind for kind in kinds for declared in fields(kind)}
+    owners = {declared.name: kind for kind in kinds for declared in option_fields(kind)}
     # A wrong type explains the unknown options that go with it, so it is reported first.
     if "type" in written:
         read_options(owners["type"], {"type": written["type"].value})
@@ -281,6 +284,13 @@ def _with_schema_path(options: _Topics, place: Place) -> _Topics:
 
 def _watermark(options: _SourceOptions) -> Watermark | None:
     if options.watermark_column is None and options.watermark_delay is None:
+        if options.watermark_max_ahead is not None:
+            raise OptionError(
+                "watermark_max_ahead does nothing without a watermark",
+                "Add watermark_column and watermark_delay.",
+                option="watermark_max_ahead",
+                in_value=False,
+            )
         return None
     if options.watermark_column is None or options.watermark_delay is None:
         raise OptionError(
@@ -288,7 +298,8 @@ def _watermark(options: _SourceOptions) -> Watermark | None:
             "Give both, such as watermark_column = 'ts', watermark_delay = '10 minutes'.",
             option="watermark_delay" if options.watermark_column is None else "watermark_column",
         )
-    return Watermark(options.watermark_column, options.watermark_delay)
+    max_ahead = _MAX_AHEAD if options.watermark_max_ahead is None else options.watermark_max_ahead
+    return Watermark(options.watermark_column, options.watermark_delay, max_ahead)
 
 
 def _resolve(location: str, place: Place, storage: Mapping[str, str]) -> str:

@@ -5,7 +5,7 @@ or an earlier sink is: a stream, with lookups beside it, or its rows at this mom
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
@@ -14,6 +14,7 @@ from headrace.connectors.delta_source import DeltaSourceOptions, read_table
 from headrace.connectors.files.source import FileSource
 from headrace.connectors.kafka.source import KafkaSource
 from headrace.connectors.native.source import Reading
+from headrace.connectors.records.readings import Records
 from headrace.connectors.source_options import NativeSourceOptions
 from headrace.errors import OptionError, UsageError, did_you_mean
 from headrace.log.snapshot import Snapshot
@@ -26,15 +27,20 @@ from headrace.pipeline.settings import (
     RejectsSink,
     Sink,
     TableSource,
-    TopicSource,
     Watermark,
     pointing_at_options,
 )
 from headrace.pipeline.tables import Tables
 from headrace.protocol.schema import quote_name, relaxed, sql_type, widens
 from headrace.spark.literals import interval
+from headrace.spark.plans import shape_of
 from headrace.spark.scan import read_latest, read_snapshot
 from headrace.spark.write import schema_of
+from headrace.streaming.dropped_records import ROW_AS_JSON, RecordText
+from headrace.streaming.event_times import WatermarkUse, timely, watermark_use
+from headrace.streaming.source_metrics import Metric, counted
+
+_TABLE_ROW = RecordText(ROW_AS_JSON, "nullif(regexp_replace(input_file_name(), '^file:(//)?', ''), '')")
 
 
 class Relations(ABC):
@@ -57,7 +63,7 @@ class Relations(ABC):
                 self._known[name] = self._table(node)
             elif isinstance(node, RecordSource | TableSource):
                 with pointing_at_options(node.written, node.place):
-                    self._known[name] = _with_watermark(self._source(node), node.watermark)
+                    self._known[name] = self._with_watermark(self._source(node), node)
             else:
                 self._known[name] = self.result(node)
         return self._known[name]
@@ -79,6 +85,19 @@ class Relations(ABC):
             return self._accepted(source)
         return _as_declared(self._table(source), source)
 
+    def _with_watermark(self, rows: DataFrame, source: RecordSource | TableSource) -> DataFrame:
+        if source.watermark is None:
+            return rows
+        watermark = replace(source.watermark, column=_event_time(rows, source.watermark))
+        if not rows.isStreaming:
+            return rows
+        rows = self._timely(rows, source.name, watermark)
+        return rows.withWatermark(quote_name(watermark.column), interval(watermark.delay))
+
+    def _timely(self, rows: DataFrame, source: str, watermark: Watermark) -> DataFrame:
+        """Return the rows that may move the watermark."""
+        return rows
+
     @abstractmethod
     def _accepted(self, source: RecordSource) -> DataFrame: ...
 
@@ -90,7 +109,10 @@ class Relations(ABC):
 
 
 class Streams(Relations):
-    """For one streaming query, which the tables that it follows know as `consumer`."""
+    """For one streaming query, which the tables that it follows know as `consumer`.
+
+    It has Spark count each streamed source's records.
+    """
 
     def __init__(
         self,
@@ -103,20 +125,53 @@ class Streams(Relations):
     ) -> None:
         super().__init__(spark, graph)
         self._files, self._topics, self._tables, self._consumer = files, topics, tables, consumer
+        self.watermark_use: WatermarkUse | None = None
+        self._sources: dict[str, DataFrame] = {}
+        self.texts: dict[str, RecordText] = {}
+        """The streamed sources, and how to describe a record of each."""
+        self.watermarks: dict[str, Watermark] = {}
+        """The sources' watermarks. Those of a `query` without state are left out, since they drop nothing."""
+
+    def query(self, rows: Callable[[], DataFrame], *, complete: bool) -> DataFrame:
+        """Return the streaming query that `rows` makes of these relations, safe from bad event times."""
+        plain = rows()
+        if self.watermarks and shape_of(plain).state:
+            self.watermark_use = watermark_use(plain, complete=complete)
+        else:
+            self.watermarks = {}
+        if self.watermark_use is None:
+            return plain
+        self._known = {name: known for name, known in self._known.items() if not known.isStreaming}
+        return rows()
+
+    def _source(self, source: RecordSource | TableSource) -> DataFrame:
+        if source.name not in self._sources:
+            rows = super()._source(source)
+            if isinstance(source, TableSource) and rows.isStreaming:
+                rows, self.texts[source.name] = counted(rows, Metric.READ, source.name), _TABLE_ROW
+            self._sources[source.name] = rows
+        return self._sources[source.name]
+
+    def _timely(self, rows: DataFrame, source: str, watermark: Watermark) -> DataFrame:
+        self.watermarks[source] = watermark
+        if self.watermark_use is None:
+            return rows
+        return timely(rows, source, watermark.column, watermark.max_ahead, self.watermark_use)
 
     def _accepted(self, source: RecordSource) -> DataFrame:
-        if isinstance(source, TopicSource):
-            return self._topics[source.name].stream()
-        files = self._files[source.name]
         if self.graph.motion(source.name) is Motion.STREAM:
-            return files.stream()
+            return self._records(source.name).rows(dead_letter=source.options.dead_letter)
         # Spark would keep the files' first lengths, and so cut short one that is rewritten later.
-        return files.read().localCheckpoint()
+        return self._files[source.name].read().localCheckpoint()
 
     def _rejected(self, source: str) -> DataFrame:
-        if source in self._topics:
-            return self._topics[source].records().rejected()
-        return self._files[source].records(streaming=True).rejected()
+        return self._records(source).rejected()
+
+    def _records(self, source: str) -> Records:
+        topic = self._topics.get(source)
+        records = topic.records() if topic else self._files[source].records(streaming=True)
+        self.texts[source] = RecordText(records.raw, records.origin)
+        return _counted(records, source)
 
     def _table(self, node: TableSource | Sink) -> DataFrame:
         if node.table.native:
@@ -134,7 +189,10 @@ class Streams(Relations):
 
 
 class CurrentRows(Relations):
-    """The inputs of the named queries as they are now; the catalog's tables at one cut."""
+    """The inputs of the named queries as they are now; the catalog's tables at one cut.
+
+    It has Spark count the records of files. Counting a table's would keep its files from being pruned.
+    """
 
     def __init__(
         self,
@@ -168,10 +226,13 @@ class CurrentRows(Relations):
         return facts
 
     def _accepted(self, source: RecordSource) -> DataFrame:
-        return self._sources[source.name].read()
+        return self._records_of(source.name).rows(dead_letter=source.options.dead_letter)
 
     def _rejected(self, source: str) -> DataFrame:
-        return self._sources[source].records(streaming=False).rejected()
+        return self._records_of(source).rejected()
+
+    def _records_of(self, source: str) -> Records:
+        return _counted(self._sources[source].records(streaming=False), source)
 
     def _table(self, node: TableSource | Sink) -> DataFrame:
         if reading := self._readings.get(node.name):
@@ -219,9 +280,12 @@ def _as_declared(rows: DataFrame, source: TableSource) -> DataFrame:
     return rows.selectExpr(*selected, *(name for name in added if not source.columns.find(name)))
 
 
-def _with_watermark(rows: DataFrame, watermark: Watermark | None) -> DataFrame:
-    if watermark is None:
-        return rows
+def _counted(records: Records, source: str) -> Records:
+    return replace(records, frame=counted(records.frame, Metric.READ, source))
+
+
+def _event_time(rows: DataFrame, watermark: Watermark) -> str:
+    """Return the watermark's column as the rows spell it."""
     columns = schema_of(rows)
     column = columns.find(watermark.column)
     if column is None or column.type != "timestamp":
@@ -231,6 +295,4 @@ def _with_watermark(rows: DataFrame, watermark: Watermark | None) -> DataFrame:
             f"The columns are {columns}.",
             option="watermark_column",
         )
-    if not rows.isStreaming:
-        return rows
-    return rows.withWatermark(quote_name(column.name), interval(watermark.delay))
+    return column.name

@@ -42,10 +42,11 @@ class Screen:
         self._as_json = f"to_json(struct({', '.join(self._names)}), map('ignoreNullFields', 'false'))"
         self._held = ExitStack()
         self._unmet: list[Unmet] = []
+        self._rejected = 0
         spec = sink.options.keyed_spec().resolved(columns) if sink.options.keyed else None
         self._required = {}
         if spec and bad_records:
-            self._required = dict.fromkeys(spec.keys, "key")
+            self._required = dict.fromkeys(() if spec.null_keys else spec.keys, "key")
             self._required |= {spec.sequence_by: "sequence"} if spec.sequence_by else {}
         self._lacking = " OR ".join([*(f"{quote_name(name)} IS NULL" for name in self._required), "false"])
         # A delete may carry only its key, and holding it back would leave its row in the table.
@@ -78,7 +79,7 @@ class Screen:
             return literal(f"batch {batch()} of {self._sink.name}")
 
         if lacking and self._bad_records:
-            self._bad_records.keep(self._without_keys(rows, here()))
+            self._rejected += self._bad_records.keep(self._without_keys(rows, here()))
             self._unmet.append(Unmet(self._sink.name, "not_null_key", lacking, self._bad_records.name))
         diverting = [expectation for expectation, _ in broken if expectation.action is Action.DIVERT]
         if diverting and self._diverted:
@@ -94,6 +95,11 @@ class Screen:
         self._held.close()
         unmet, self._unmet = self._unmet, []
         return unmet
+
+    def take_rejected(self) -> int:
+        """Return how many rows `bad_records` has gained since the last call."""
+        rejected, self._rejected = self._rejected, 0
+        return rejected
 
     def _broken(self, expectation: Expectation) -> str:
         return f"if({self._exempt}, false, ({expectation.predicate}\n) IS NOT TRUE)"

@@ -1,5 +1,6 @@
 """Bare SELECTs, which show their result as it changes. They keep no place: each run starts afresh."""
 
+import logging
 import time
 from contextlib import suppress
 from tempfile import TemporaryDirectory
@@ -13,9 +14,12 @@ from headrace.pipeline.definitions import SelectDefinition
 from headrace.pipeline.flows import stream_only_input
 from headrace.pipeline.graph import Motion
 from headrace.pipeline.jobs import Context, Job, Schedule
+from headrace.pipeline.run.accounting import StreamAccounting
 from headrace.spark.failures import carry, explained
 from headrace.spark.literals import interval
 from headrace.spark.plans import shape_of
+
+logger = logging.getLogger(__name__)
 
 
 def select_job(context: Context, select: SelectDefinition, *, once: bool) -> Job:
@@ -60,8 +64,10 @@ class _StreamedSelect(Job):
 
     def start(self, *, once: bool) -> None:
         self._once = once
-        rows = self._context.streams(None).result(self._select)
-        self._whole = shape_of(rows).aggregates
+        streams = self._context.streams(None)
+        self._whole = shape_of(streams.result(self._select)).aggregates
+        rows = streams.query(lambda: streams.result(self._select), complete=self._whole)
+        self._accounting = StreamAccounting(self._context.spark, self.label, streams, None)
         writer = rows.writeStream.foreachBatch(self._show).outputMode("complete" if self._whole else "append")
         if once:
             writer = writer.trigger(availableNow=True)
@@ -86,9 +92,13 @@ class _StreamedSelect(Job):
                 self._query.stop()
         self._checkpoint.cleanup()
 
-    def _show(self, batch: DataFrame, _: int) -> None:
+    def _show(self, batch: DataFrame, number: int) -> None:
         try:
             with explained():
                 self._context.observer.result(self.label, batch, whole=self._whole)
+                for (source, rule), rows in self._accounting.close_batch(number).dropped.items():
+                    logger.warning(
+                        "%s leaves out %d of the records of %s: %s", self.label, rows, source, rule
+                    )
         except Exception as error:
             raise RuntimeError(carry(error)) from None

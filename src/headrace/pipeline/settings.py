@@ -47,6 +47,8 @@ class TableRef:
 class Watermark:
     column: str
     delay: timedelta
+    max_ahead: timedelta
+    """How far past the clock an event time may be."""
 
 
 @dataclass(frozen=True, kw_only=True)

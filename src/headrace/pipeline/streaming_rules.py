@@ -8,6 +8,7 @@ from pyspark.sql.functions import lit
 
 from headrace.errors import UsageError
 from headrace.pipeline.analysis import plain_message
+from headrace.pipeline.checks.stream_joins import check_stream_joins
 from headrace.protocol.schema import quote_name
 from headrace.spark.bridge import items
 from headrace.spark.plans import shape_of
@@ -42,6 +43,8 @@ def check_stream(rows: DataFrame, *, overwrite: bool, keyed: bool = False) -> No
                 "window when it closes.",
             ) from error
         raise UsageError(f"a stream cannot do this: {plain_message(error)}", _FULL) from error
+    if any(step.startswith("Join") for step in shape.state):
+        check_stream_joins(rows)
     if overwrite and shape.state and not (complete and _is_aggregated(plan, {})):
         raise UsageError("overwriting would keep only the last batch of some of these rows", _FULL)
 

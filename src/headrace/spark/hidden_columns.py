@@ -15,6 +15,7 @@ _PASSING = (
     "View",
     "Generate",
     "EventTimeWatermark",
+    "CollectMetrics",
     "Join",
     "ResolvedHint",
 )

@@ -26,7 +26,7 @@ class StreamShape:
 
 def shape_of(stream: DataFrame) -> StreamShape:
     sources, state, windows = [], [], []
-    for node, inputs in _streaming_nodes(stream._jdf.queryExecution().analyzed()):
+    for node, inputs in streaming_nodes(stream._jdf.queryExecution().analyzed()):
         name = node.nodeName()
         if not inputs:
             sources.append(
@@ -44,10 +44,17 @@ def shape_of(stream: DataFrame) -> StreamShape:
     return StreamShape(sources, state + windows if state else [])
 
 
-def _streaming_nodes(node: Any) -> Iterator[tuple[Any, int]]:
+def plan_nodes(plan: Any) -> Iterator[Any]:
+    """Yield the nodes of a logical or physical plan, each before its inputs."""
+    yield plan
+    for child in items(plan.children()):
+        yield from plan_nodes(child)
+
+
+def streaming_nodes(node: Any) -> Iterator[tuple[Any, int]]:
     """Yield each node that carries a stream, with how many of its inputs do."""
     children = [child for child in items(node.children()) if child.isStreaming()]
     if node.nodeName() != "CTERelationRef":
         yield node, len(children)
     for child in children:
-        yield from _streaming_nodes(child)
+        yield from streaming_nodes(child)

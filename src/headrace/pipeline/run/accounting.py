@@ -1,0 +1,147 @@
+"""What became of each source's records in a flow's batches: how many were read, and which came at a bad time.
+
+Records that were dropped for their event time are kept after the batch's tables commit, and before Spark's
+checkpoint does. So a crash in between replays the batch, which drops and offers the same records again.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+
+from headrace.connectors.records.rejects import Rejects
+from headrace.pipeline.relations import Streams
+from headrace.pipeline.settings import Watermark
+from headrace.spark.literals import literal
+from headrace.spark.materialized import materialized, outliving_executors
+from headrace.streaming.dropped_records import DroppedRecords
+from headrace.streaming.event_times import FUTURE, LATE, NULL_TIME
+from headrace.streaming.source_metrics import (
+    Counts,
+    Metric,
+    counts_of_query,
+    measurable,
+    observed,
+    running_query,
+)
+from headrace.units import from_millis, now_millis
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Account:
+    """One batch's records, by source."""
+
+    read: dict[str, int] = field(default_factory=dict)
+    dropped: dict[tuple[str, str], int] = field(default_factory=dict)
+    """By source and rule."""
+
+    rejected: Counter[str] = field(default_factory=Counter)
+    """Those of the dropped that were not yet in their table of rejects."""
+
+
+class BoundedAccounting:
+    """For a flow whose batches are queries of their own, over current rows."""
+
+    def __init__(self, spark: SparkSession) -> None:
+        self._spark = spark
+        self._executions: dict[str, Any] = {}
+
+    def measured(self, sink: str, rows: DataFrame) -> DataFrame:
+        rows, self._executions[sink] = measurable(rows)
+        return rows
+
+    def close_batch(self, sink: str) -> Account:
+        execution = self._executions.pop(sink, None)
+        return Account(_read(counts_of_query(self._spark, execution)) if execution else {})
+
+
+class StreamAccounting:
+    """For the streaming query of the sink `name`, over `streams`. Its methods are called from within a batch.
+
+    `rejects` gives a source's table of rejects. Without it, dropped records are only counted.
+    """
+
+    def __init__(
+        self,
+        spark: SparkSession,
+        name: str,
+        streams: Streams,
+        rejects: Callable[[str], Rejects] | None,
+    ) -> None:
+        self._spark, self._name, self._streams, self._rejects = spark, name, streams, rejects
+        self._query: Any = None
+        self._attempts = 0
+        self._first_counts: Counts | None = None
+        self._has_warned = False
+
+    def attempt(self) -> None:
+        """Note that the batch is about to be written. A second attempt may count its records again."""
+        self._attempts += 1
+        if self._attempts == 2:
+            self._first_counts = observed(self._execution())
+
+    def close_batch(self, batch: int) -> Account:
+        """Count the batch, which has run, and keep the records that it dropped."""
+        counts, self._first_counts, self._attempts = self._first_counts, None, 0
+        if not self._streams.texts:
+            return Account()
+        execution = self._execution()
+        counts = counts or observed(execution)
+        account = Account(_read(counts))
+        if self._streams.watermarks and (
+            dropped := DroppedRecords(self._spark, execution, counts, self._streams.texts)
+        ):
+            self._warn_of_future(dropped.watermark)
+            outliving_executors(lambda: self._keep(dropped.rows(), batch, account))
+        return account
+
+    def _execution(self) -> Any:
+        self._query = self._query or running_query(self._spark)
+        return self._query.lastExecution()
+
+    def _keep(self, dropped: DataFrame, batch: int, account: Account) -> None:
+        watermarks, here = self._streams.watermarks, literal(f"batch {batch} of {self._name}")
+        source = f"coalesce(source, {literal(next(iter(watermarks)))}) AS source"
+        with materialized(dropped.selectExpr(source, "rule", "raw", "origin")) as records:
+            found = records.groupBy("source", "rule").count().collect()
+            account.dropped = {(source, rule): count for source, rule, count in sorted(found)}
+            if self._rejects is None:
+                return
+            for source in dict.fromkeys(source for source, _ in account.dropped):
+                own = records.where(f"source = {literal(source)}")
+                reason = _reason(watermarks.get(source))
+                account.rejected[source] += self._rejects(source).keep(
+                    own.selectExpr("raw", f"coalesce(origin, {here}) AS origin", f"{reason} AS reason")
+                )
+
+    def _warn_of_future(self, watermark: int) -> None:
+        margin = max(each.max_ahead for each in self._streams.watermarks.values())
+        if not self._has_warned and timedelta(milliseconds=watermark - now_millis()) > margin:
+            self._has_warned = True
+            logger.warning(
+                "the watermark of %s stands at %s, so all its records are late until then. "
+                "Run with --reset %s to load it again without the event that moved it.",
+                self._name,
+                f"{from_millis(watermark):%Y-%m-%d %H:%M} UTC",
+                self._name,
+            )
+
+
+def _read(counts: Counts) -> dict[str, int]:
+    return {source: count for (metric, source), count in sorted(counts.items()) if metric is Metric.READ}
+
+
+def _reason(watermark: Watermark | None) -> str:
+    """Return SQL for the reason that goes with a `rule`."""
+    if watermark is None:
+        return literal(LATE)
+    subject = f"the event time {watermark.column}"
+    future = literal(f"{subject} is in the future, by more than watermark_max_ahead.")
+    missing = literal(f"{subject} is null, and a window or an outer join needs it.")
+    return f"CASE rule WHEN '{FUTURE}' THEN {future} WHEN '{NULL_TIME}' THEN {missing} ELSE '{LATE}' END"

@@ -1,0 +1,81 @@
+"""Keep the event times that would harm a query from reaching its watermark.
+
+One time far in the future would make all that follows late. A row with no time is in no window, and an outer join
+would hold it for ever.
+"""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from headrace.protocol.schema import quote_name
+from headrace.spark.bridge import items
+from headrace.spark.plans import shape_of, streaming_nodes
+from headrace.streaming.source_metrics import Metric, counted
+
+LATE, FUTURE, NULL_TIME = "late", "future_event_time", "null_event_time"
+
+FAULT = "_headrace_event_time_fault"
+"""Where UNTIMELY records are counted: FUTURE, NULL_TIME, or NULL for a sound record."""
+
+_OUTER_JOINS = ("Join LEFT OUTER", "Join RIGHT OUTER", "Join FULL OUTER")
+
+
+@dataclass(frozen=True)
+class WatermarkUse:
+    """How a query relies on its watermark."""
+
+    needs_times: bool
+    """Whether a row with no event time could never come out."""
+
+
+def watermark_use(stream: DataFrame, *, complete: bool) -> WatermarkUse | None:
+    """Return None if no step of the query drops rows or state by a watermark.
+
+    A `complete` aggregate does so only for session windows.
+    """
+    plan = stream._jdf.queryExecution().analyzed()
+    if not any(
+        is_event_time(key)
+        for node, inputs in streaming_nodes(plan)
+        for key in _state_columns(node, inputs, complete)
+    ):
+        return None
+    return WatermarkUse(any(step.startswith(("Window", *_OUTER_JOINS)) for step in shape_of(stream).state))
+
+
+def is_event_time(expression: Any) -> bool:
+    """Say whether a Catalyst expression is a column that carries a watermark."""
+    return _has(expression, "spark.watermarkDelayMs")
+
+
+def timely(rows: DataFrame, source: str, column: str, max_ahead: timedelta, use: WatermarkUse) -> DataFrame:
+    """Leave out, and count, the rows whose event time is too far ahead, or is missing and needed."""
+    # In a stream, current_timestamp() is the time in the batch's offset log, so a replay judges alike.
+    ahead = f"unix_millis(t) - unix_millis(current_timestamp()) > {max_ahead // timedelta(milliseconds=1)}"
+    missing = f"WHEN t IS NULL THEN '{NULL_TIME}'" if use.needs_times else ""
+    # Spark generates no code for a lambda. Code that held the batch's time would be compiled for each batch.
+    fault = f"transform(array({quote_name(column)}), t -> CASE {missing} WHEN {ahead} THEN '{FUTURE}' END)[0]"
+    judged = counted(rows.selectExpr("*", f"{fault} AS {FAULT}"), Metric.UNTIMELY, source, FAULT)
+    return judged.where(f"{FAULT} IS NULL").drop(FAULT)
+
+
+def _has(expression: Any, metadata: str) -> bool:
+    return expression.nodeName() in ("AttributeReference", "Alias") and bool(
+        expression.metadata().contains(metadata)
+    )
+
+
+def _state_columns(node: Any, inputs: int, complete: bool) -> list[Any]:
+    name = node.nodeName()
+    if name == "Aggregate":
+        return [
+            key
+            for key in items(node.groupingExpressions())
+            if not complete or _has(key, "spark.sessionWindow")
+        ]
+    if name in ("Deduplicate", "Distinct") or (name == "Join" and inputs == 2):
+        return [column for child in items(node.children()) for column in items(child.output())]
+    return []
