@@ -114,3 +114,36 @@ def test_an_excerpt_hides_the_value_of_an_option_that_may_be_a_secret(name, show
     with pytest.raises(PipelineError) as refusal:
         parse(Document(Path("p.sql"), f"CREATE SINK s WITH ({name} = 'hunter2', ) SELECT 1"), {})
     assert ("hunter2" in str(refusal.value)) is shown
+
+
+@pytest.mark.parametrize(
+    ("given", "folder"), [({}, "in\t"), ({"LANDING": ""}, "in\t"), ({"LANDING": "x"}, "x")]
+)
+def test_a_variable_that_is_unset_or_empty_has_its_default(given, folder):
+    source, select = definitions(
+        "CREATE SOURCE a WITH (location = '${LANDING:-in\\t}/', x = '$${A:-b}'); SELECT ${N:-1 + 1}", **given
+    )
+    assert [option.value for option in source.options.values()] == [f"{folder}/", "${A:-b}"]
+    assert select.query.sql == "SELECT 1 + 1"
+
+
+@pytest.mark.parametrize("form", ["${A-b}", "${A:?b}", "${env:HOME}", "${ A }", "${}", "${A/", "${A:-${B}}"])
+@pytest.mark.parametrize("text", ["CREATE SOURCE a WITH (location = '{}')", "SELECT '{}'", "SELECT {}"])
+def test_any_other_form_of_variable_is_refused(text, form):
+    with pytest.raises(PipelineError, match="neither") as caught:
+        definitions(text.format(form), A="a", B="b")
+    assert caught.value.place.offset == text.index("{")
+
+
+def test_a_variable_may_be_a_part_of_a_name():
+    source, sink = definitions(
+        "CREATE SOURCE raw_${ENV} (${ENV}_id INT) WITH (table = ${ENV}_raw);"
+        "CREATE SINK ${ENV}_orders AS SELECT * FROM raw_${ENV}",
+        ENV="prod",
+    )
+    assert (source.name, source.columns.names, source.options["table"].value) == (
+        "raw_prod",
+        ["prod_id"],
+        "prod_raw",
+    )
+    assert (sink.name, sink.query.sql) == ("prod_orders", "SELECT * FROM raw_prod")

@@ -22,6 +22,7 @@ from headrace.protocol.ddl import parse_columns
 from headrace.protocol.schema import Field, StructType
 
 _QUERY_STARTS = ("SELECT", "WITH", "VALUES", "FROM", "TABLE", "(")
+_UNQUOTED = (Kind.WORD, Kind.VARIABLE)
 _NAME = re.compile(r"[^\W\d]\w{0,127}")
 _FORMS = {
     "SOURCE": "CREATE SOURCE name [(columns)] WITH (type = 'csv', location = 'folder/');",
@@ -76,8 +77,7 @@ class _Parser:
     def _name(self) -> str:
         if self._next.means("WITH", "AS", "(", ";") or self._next.kind in (Kind.END, Kind.STRING):
             raise self._unexpected("a name")
-        token = self._take()
-        name = token_value(token, self._variables)
+        token, name = self._next, self._value()
         if not _NAME.fullmatch(name) or self._next.means("-", "."):
             raise PipelineError(
                 "a name is made of letters, digits and underscores, and starts with no digit",
@@ -100,10 +100,10 @@ class _Parser:
         return StructType(tuple(fields))
 
     def _column_text(self) -> str:
-        if self._next.kind not in (Kind.WORD, Kind.NAME):
+        if self._next.kind not in (*_UNQUOTED, Kind.NAME):
             raise self._unexpected("a column's name")
         # Quoted, so that a column may be named like a keyword.
-        parts = ["`" + token_value(self._take(), self._variables).replace("`", "``") + "`"]
+        parts = ["`" + self._value().replace("`", "``") + "`"]
         depth = 0
         while depth or not self._next.means(",", ")"):
             if self._next.means(";") or self._at_end():
@@ -139,12 +139,22 @@ class _Parser:
         token = self._next
         if token.means(",", ")") or token.kind is Kind.END:
             raise self._unexpected(f"a value for {name}")
-        self._take()
-        if token.kind is Kind.SYMBOL or (self._next.start == token.end and not self._ends_value()):
+        value = self._value()
+        if token.kind is Kind.SYMBOL or (self._touches() and not self._ends_value()):
             raise PipelineError(
                 f"the value of {name} is not one quoted text", f"Write {name} = '...'.", place=token.place
             )
-        return token_value(token, self._variables)
+        return value
+
+    def _value(self) -> str:
+        """Take a quoted text, or a word that variables may be parts of, as in ${ENV}_orders."""
+        tokens = [self._take()]
+        while tokens[0].kind in _UNQUOTED and self._next.kind in _UNQUOTED and self._touches():
+            tokens.append(self._take())
+        return "".join(token_value(token, self._variables) for token in tokens)
+
+    def _touches(self) -> bool:
+        return self._next.start == self._tokens[self._position - 1].end
 
     def _ends_value(self) -> bool:
         return self._next.means(",", ")", ";") or self._at_end()

@@ -1,4 +1,4 @@
-"""`${NAME}` in a pipeline file. Inside quotes its value is text, whatever characters it holds."""
+"""`${NAME}` and `${NAME:-default}` in a pipeline file. Inside quotes a value is text, whatever it holds."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,7 +9,10 @@ from headrace.pipeline.tokens import Kind, Token
 from headrace.protocol.text import check_unicode
 from headrace.spark.literals import escape_string
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+_VARIABLE = re.compile(
+    r"(?P<escaped> \$\$\{ ) | \$\{ (?: (?P<name>\w+) (?: :- (?P<default>(?:(?!\$\{)[^}])*) )? \} )?",
+    re.VERBOSE,
+)
 _ESCAPES = {"t": "\t", "n": "\n", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 
 
@@ -48,20 +51,35 @@ def _fill(
     end = len(token.text) - min(opening, 1)
     parts, offset = [], opening
     for match in _VARIABLE.finditer(token.text, opening, end):
-        doubled, name = match.groups()
-        if not doubled and name not in variables:
-            raise PipelineError(
-                f"the variable {name} is not set{did_you_mean(name, variables)}",
-                f"Pass --var {name}=VALUE, or set it in the environment.",
-                place=Place(token.place.document, token.start + match.start()),
-            )
         parts += [written(token.text[offset : match.start()])]
-        parts += [inserted(match[0][1:] if doubled else variables[name])]
+        if match["default"] is not None and not variables.get(match["name"]):
+            parts += [written(match["default"])]
+        else:
+            parts += [inserted(_value(match, variables, token))]
         offset = match.end()
     text = "".join([*parts, written(token.text[offset:end])])
     with pointing_at(token.place):
         check_unicode(text, "this value")
     return text
+
+
+def _value(match: re.Match[str], variables: Mapping[str, str], token: Token) -> str:
+    name, place = match["name"], Place(token.place.document, token.start + match.start())
+    if match["escaped"]:
+        return "${"
+    if name is None:
+        raise PipelineError(
+            "this is neither ${NAME} nor ${NAME:-default}",
+            "A name is made of letters, digits and underscores. For the text ${ itself, write $${ in quotes.",
+            place=place,
+        )
+    if name not in variables:
+        raise PipelineError(
+            f"the variable {name} is not set{did_you_mean(name, variables)}",
+            f"Pass --var {name}=VALUE, or set it in the environment.",
+            place=place,
+        )
+    return variables[name]
 
 
 def _unescape(text: str, quote: str) -> str:
