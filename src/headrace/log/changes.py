@@ -76,14 +76,16 @@ class CommitReader:
                 f"{self._log.name} was reset in version {commit.version}, and its earlier rows are gone",
                 f"Reset this reader too, and give it no since_version below {commit.version}.",
             )
-        if removes and not self._skip_changes:
+        # A restore that only adds files brings back rows that were appended once already.
+        changes = removes or (adds and commit.info.get("operation") == "RESTORE")
+        if changes and not self._skip_changes:
             raise UnsupportedFeatureError(
                 f"version {commit.version} of {self._log.name} ({commit.info.get('operation', 'a write')}) "
                 "updates or deletes rows, and this stream carries only appended ones",
                 "Set change_data_feed = true to receive the changes, or skip_change_commits = true to pass "
                 "over such commits; or recompute the sink with refresh = 'full'.",
             )
-        return [] if removes else [Piece.of(add) for add in adds]
+        return [] if changes else [Piece.of(add) for add in adds]
 
     def _changes(self, commit: Commit, metadata: Metadata) -> list[Piece]:
         pieces = [Piece.of(action) for action in commit.actions if isinstance(action, AddCdcFile)]
