@@ -14,6 +14,7 @@ from headrace.protocol.definition import TableDefinition
 from headrace.protocol.fit import check_fits, check_partitioning
 from headrace.protocol.layout import TARGET_FILE_SIZE
 from headrace.protocol.schema import StructType
+from headrace.spark.collations import spark_schema
 from headrace.units import parse_size
 
 
@@ -28,7 +29,7 @@ def schema_from(schema: Any) -> StructType:
 
         return parse_columns(schema)
     if hasattr(schema, "jsonValue"):
-        return StructType.from_json(schema.json())
+        return spark_schema(schema.json())
     raise UsageError(
         f"a {type(schema).__name__} is not a schema",
         'Pass columns such as "id BIGINT, region STRING", a PySpark StructType or a pyarrow Schema.',

@@ -4,6 +4,7 @@ Up to LISTED rows of keys come to the driver, much as they would for a broadcast
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -18,6 +19,9 @@ LISTED = 10_000
 
 # Rows to a task, when work on a batch is spread by key.
 _ROWS_PER_TASK = 200_000
+
+# Times travel as numbers: Spark holds years that Python does not.
+_AS_NUMBER: dict[DataType, str] = {"timestamp": "unix_micros", "date": "unix_date"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def keys_of(rows: DataFrame, keys: Mapping[str, tuple[str, DataType]], flag: str
     The same pass finds whether the condition `flag` holds of any row.
     """
     usable = {name: key for name, key in keys.items() if _has_bounds(key[1])}
-    sql = [f"unix_micros({value})" if type_ == "timestamp" else value for value, type_ in usable.values()]
+    sql = [f"{_AS_NUMBER.get(type_, '')}({value})" for value, type_ in usable.values()]
     sql.append(flag)
     sample = rows.selectExpr(*sql).limit(LISTED + 1).collect()
     count, columns = len(sample), [{row[i] for row in sample} for i in range(len(sql))]
@@ -65,11 +69,16 @@ def keys_of(rows: DataFrame, keys: Mapping[str, tuple[str, DataType]], flag: str
     flagged = True in columns.pop()
     values = {}
     for (name, (_, type_)), column in zip(usable.items(), columns, strict=True):
-        ordered = sorted(column - {None})
-        values[name] = (
-            [EPOCH + timedelta(microseconds=v) for v in ordered] if type_ == "timestamp" else ordered
-        )
+        # 9999-12-31 23:59:59 in New York is in the year 10000. A column with such a key skips no file.
+        with suppress(OverflowError):
+            values[name] = [_decoded(value, type_) for value in sorted(column - {None})]
     return Keys(count, flagged, values)
+
+
+def _decoded(value: Any, type_: DataType) -> Any:
+    if type_ == "timestamp":
+        return EPOCH + timedelta(microseconds=value)
+    return EPOCH.date() + timedelta(days=value) if type_ == "date" else value
 
 
 def _has_bounds(type_: DataType) -> bool:

@@ -16,6 +16,7 @@ from headrace.protocol.actions import AddFile
 from headrace.protocol.layout import target_file_size
 from headrace.protocol.schema import StructType
 from headrace.spark import bridge
+from headrace.spark.collations import spark_schema
 from headrace.spark.failures import explained
 from headrace.spark.projection import projection
 from headrace.spark.scan import read_files
@@ -37,7 +38,7 @@ _OVERSIZE = 1.5
 
 def schema_of(rows: DataFrame) -> StructType:
     with explained():
-        return StructType.from_json(rows._jdf.schema().json())
+        return spark_schema(rows._jdf.schema().json())
 
 
 class _WriterSession(SparkSession):
