@@ -23,9 +23,11 @@ from headrace.catalog.urls import mask_password, parse_catalog_url, parse_table_
 from headrace.cdc import ChangeRecord, Origin, Producer
 from headrace.filters import can_skip_file, check_columns, parse_filter
 from headrace.log.checkpoint_files import Checkpoint
-from headrace.pipeline.document import Document
+from headrace.pipeline.definitions import Fragment, Query
+from headrace.pipeline.document import Document, Place
 from headrace.pipeline.parser import parse as parse_pipeline
 from headrace.pipeline.pipeline import Pipeline
+from headrace.pipeline.syntax.table_names import table_names
 from headrace.protocol import checkpoints, properties
 from headrace.protocol.actions import AddFile, Metadata
 from headrace.protocol.arrow_types import to_arrow_schema
@@ -43,7 +45,6 @@ from headrace.protocol.layout import (
     target_file_size,
 )
 from headrace.protocol.uniform import reason_against
-from headrace.spark.references import find_references
 from headrace.statements.parser import parse as parse_statement
 from headrace.storage.locations import open_store
 from headrace.storage.urls import parse_object_url
@@ -172,7 +173,8 @@ def test_a_variable_inside_quotes_stays_one_text_whatever_it_holds(value):
 @given(texts(STATEMENTS, SQL_WORDS))
 def test_a_statement_is_read_or_refused(text):
     accepts_or_refuses(parse_statement, text)
-    accepts_or_refuses(find_references, text)
+    place = Place(Document(Path("p.sql"), text), 0)
+    accepts_or_refuses(table_names, Query(text, (Fragment(text, 0, place),)))
 
 
 @given(texts(COLUMNS, SQL_WORDS))

@@ -50,7 +50,12 @@ def grouped(name, reads="raw", options=""):
             "version or timestamp",
         ),
         (RAW + sink("raw"), "raw WITH ()", "already used on line 1"),
-        (RAW + sink("a", "delta.`/t`"), "delta.`", "CREATE SOURCE"),
+        (
+            RAW.replace("'in'", "'in', watermark_column = 'ts', watermark_delay = '1 minute'")
+            + sink("a", options="table = 'raw_rejects'"),
+            "a WITH",
+            "the records that raw rejects",
+        ),
         (
             RAW + sink("a") + sink("b", options="table = 'a', write_mode = 'overwrite'"),
             "b WITH",

@@ -1,3 +1,4 @@
+import pyarrow as pa
 import pytest
 
 RAW = "CREATE SOURCE raw (id BIGINT, region STRING, ts TIMESTAMP) WITH (type = 'json', location = 'in');\n"
@@ -14,6 +15,8 @@ OVERWRITE = "CREATE SINK a WITH (write_mode = 'overwrite') AS "
         ("CREATE SINK a AS SELECT id FROM raw WHERE id = = 1", "= 1", "Syntax error"),
         ("CREATE SINK a AS WITH x AS (SELECT 1) INSERT INTO t SELECT * FROM x", "INSERT", "Syntax error"),
         ("CREATE SINK a AS SELECT * FROM raws", "raws", "did you mean raw?"),
+        ("CREATE SINK a AS SELECT * FROM delta.`/t`", "delta.`", "CREATE SOURCE"),
+        ("CREATE SINK a AS SELECT * FROM raw VERSION AS OF 1", "raw VERSION", "CREATE SOURCE"),
         ("CREATE SINK a AS SELECT id, id FROM raw", "SELECT", "id is used twice"),
         (
             "CREATE SINK a WITH (partition_by = 'regin') AS SELECT * FROM raw",
@@ -82,3 +85,32 @@ def test_planning_leaves_no_view_in_the_session(project, spark):
     plan = project.plan(RAW + f"CREATE VIEW v AS {TOTALS}; SELECT n FROM v")
     assert str(plan.columns["v"]) == "region STRING, n BIGINT"
     assert spark.catalog.listTables() == before
+
+
+@pytest.mark.core
+def test_a_keyword_that_is_a_column_s_name_hides_no_table(project):
+    project.lake.create_table("a", "window INT, limit INT, _source STRUCT<table: STRING>")
+    project.lake.create_table("c", "n INT")
+    plan = project.plan(
+        "CREATE VIEW x AS SELECT _source.table AS t FROM a;"
+        "CREATE VIEW y AS SELECT n FROM a JOIN a b ON a.window = b.window, c;"
+        "CREATE VIEW z AS SELECT n FROM a JOIN x ON limit = 1, c; TABLE z"
+    )
+    assert [list(plan.pipeline.graph.reads[view]) for view in "xyz"] == [["a"], ["a", "c"], ["a", "x", "c"]]
+
+
+def test_a_column_added_to_a_query_is_offered_schema_evolution_which_keeps_the_rows(project):
+    project.lake.create_table("a", "id BIGINT").append(pa.table({"id": [1]}))
+    project.land({"id": 2, "region": "north"})
+    text = RAW + "CREATE SINK a AS SELECT id, region FROM raw"
+    assert "Set schema_evolution = true on a" in str(project.mistake(text))
+    assert "schema_evolution" not in str(project.mistake(text.replace("SELECT id,", "SELECT ts AS id,")))
+    project.run(text.replace("a AS", "a WITH (schema_evolution = true) AS"))
+    assert project.rows("a") == [(1, None), (2, "north")]
+
+
+def test_a_sink_cannot_store_a_collation_which_a_group_s_view_may_use(project):
+    view = RAW + "CREATE VIEW v AS SELECT region COLLATE UTF8_LCASE AS region FROM raw;"
+    text = view + "CREATE SINK a WITH (commit_group = 'g') AS SELECT {} AS region FROM v"
+    assert "COLLATE UTF8_LCASE" in str(project.mistake(text.format("region")))
+    assert str(project.plan(text.format("CAST(region AS STRING)")).columns["a"]) == "region STRING"

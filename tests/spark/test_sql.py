@@ -85,3 +85,13 @@ def test_the_catalogs_tables_can_be_listed_and_described(sql, orders):
     assert sql("SHOW COLUMNS IN orders") == [("id",)]
     for statement in ("DESCRIBE orders", "DESC TABLE EXTENDED orders"):
         assert ("id", "bigint", None) in sql(statement)
+
+
+def test_a_keyword_that_is_a_column_s_name_hides_no_table(sql, orders, lake):
+    lake.create_table("c", "n BIGINT").append(pa.table({"n": [7]}))
+    assert sql(
+        "SELECT _source.table AS t FROM (SELECT named_struct('table', id) AS _source FROM orders)"
+    ) == [(3,)]
+    windows = "(SELECT id AS window FROM orders)"
+    assert sql(f"SELECT n FROM {windows} a JOIN {windows} b ON a.window = b.window, c") == [(7,)]
+    assert sql("SELECT n FROM orders JOIN (SELECT 3 AS limit) ON limit = id, c") == [(7,)]

@@ -1,11 +1,15 @@
 """`headrace check`."""
 
 import os
+from typing import TYPE_CHECKING
 
 from headrace.cli.home import Home
 from headrace.cli.launch import SparkLaunch
 from headrace.cli.options import PipelineArgument, VariablesOption, pairs
 from headrace.cli.output import Output, note
+
+if TYPE_CHECKING:
+    from headrace.pipeline.graph import Graph
 
 
 def check(
@@ -13,6 +17,7 @@ def check(
 ) -> None:
     """Check a pipeline and show its columns. Nothing is created."""
     from headrace.pipeline.definitions import SelectDefinition, ViewDefinition
+    from headrace.pipeline.flows import Pace
     from headrace.pipeline.pipeline import Pipeline
     from headrace.pipeline.planner import plan
     from headrace.pipeline.settings import Sink
@@ -20,19 +25,26 @@ def check(
     pipeline = Pipeline.load(file, {**os.environ, **pairs("--var", var)})
     with home.catalog() as catalog:
         checked = plan(launch.session(pipeline.packages), pipeline, catalog, home.checkpoints)
+    pipeline = checked.pipeline
     kinds = {ViewDefinition: "view", Sink: "sink", SelectDefinition: "select"}
     paces = {name: flow.pace.value for flow in pipeline.flows for name in flow.names}
     output.rows(
-        ["name", "kind", "runs", "reads", "columns"],
+        ["name", "kind", "runs", "reads", "note", "columns"],
         (
             [
                 name,
                 next((word for kind, word in kinds.items() if isinstance(node, kind)), "source"),
                 paces.get(name, ""),
                 ", ".join(pipeline.graph.reads.get(name, ())),
+                _lookups(pipeline.graph, name) if paces.get(name) == Pace.STREAM else "",
                 str(checked.columns[name]),
             ]
             for name, node in pipeline.graph.nodes.items()
         ),
     )
     note(f"{file} is ready to run.")
+
+
+def _lookups(graph: "Graph", sink: str) -> str:
+    names = ", ".join(node.name for node in graph.lookups(sink))
+    return names and f"later changes to {names} do not reach rows already written"

@@ -7,17 +7,34 @@ from pyspark.errors import AnalysisException, PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from headrace.pipeline.definitions import Query
-from headrace.pipeline.document import PipelineError
+from headrace.pipeline.document import PipelineError, Place
 from headrace.protocol.schema import quote_name
 from headrace.spark import bridge
 from headrace.spark.failures import explain
+from headrace.spark.references import find_references, substituted
 
 _POSITION = re.compile(r"line (\d+),? pos (\d+)")
 _CONDITION = re.compile(r"^\s*\[[A-Z_.0-9]+\] ")
 _TRAILER = re.compile(r"\s*(SQLSTATE: \w+|; line \d+ pos|;\n|\n*== SQL|\nJVM stacktrace).*", re.DOTALL)
 
 
-def check_syntax(spark: SparkSession, query: Query) -> None:
+def names_read(spark: SparkSession, query: Query) -> dict[str, Place]:
+    """Return the names that a query reads, in lower case, each with the place where it first does."""
+    _check_syntax(spark, query)
+    found: dict[str, Place] = {}
+    for reference in find_references(spark, substituted(spark, query.sql)):
+        place = query.place_of(reference.start)
+        if len(reference.parts) > 1 or reference.version or reference.timestamp or reference.changes:
+            raise PipelineError(
+                "a pipeline's query reads only sources, views, sinks and tables, by their plain names",
+                "Declare this with CREATE SOURCE, which takes location, version, timestamp and change_data_feed.",
+                place=place,
+            )
+        found.setdefault(reference.parts[0].lower(), place)
+    return found
+
+
+def _check_syntax(spark: SparkSession, query: Query) -> None:
     """Refuse all but a query. `spark.sql` would run a command, such as WITH ... INSERT, there and then."""
     # Not the session's parser: with Iceberg's extensions, its parseQuery takes any statement.
     parser = getattr(spark._jvm, "org.apache.spark.sql.execution.SparkSqlParser")()

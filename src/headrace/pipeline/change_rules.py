@@ -1,4 +1,4 @@
-"""Which queries may feed a keyed sink, or read change events. One that would be silently wrong is refused.
+"""Which queries may feed a keyed sink. One that would be silently wrong is refused.
 
 A keyed sink learns only of the rows that reach it. So whatever stops a row from reaching it, after an earlier
 version of that row did, leaves the earlier one in the table for ever.
@@ -26,39 +26,30 @@ _NEVER_FALLING = ("Max", "Count")
 _FULL = "set refresh = 'full' in place of write_mode"
 
 
-def check_changes(rows: DataFrame, spec: KeyedSpec | None) -> None:
-    """`spec` is a keyed sink's, with its defaults filled in."""
+def check_keyed_query(rows: DataFrame, spec: KeyedSpec) -> None:
+    """`spec` has its defaults filled in."""
     lineage = Lineage(rows)
     steps = list(lineage.steps())
     aggregates = [step for step in steps if step.nodeName() == "Aggregate"]
-    if aggregates and not rows.isStreaming:
+    if aggregates:
+        if rows.isStreaming:
+            _check_aggregate(lineage, aggregates, spec)
         return
-    if spec and aggregates:
-        _check_aggregate(lineage, aggregates, spec)
     for leaf in (step for step in steps if not lineage.inputs(step)):
         names = {column.name().lower() for column in items(leaf.output())}
         kind = next((name for name in ("_change_type", "_op") if name in names), None)
         if kind is None:
             continue
         conditions = [c for step in steps if (c := _condition(step)) is not None]
-        heeded = kind in lineage.reads(leaf, *items(lineage.root.output()), *conditions)
-        if aggregates:
-            used = lineage.reads(leaf, *(e for step in aggregates for e in items(step.expressions())))
-            if not heeded and kind not in used and _of_the_row(used):
-                raise UsageError(
-                    f"this aggregates changes without regard to {kind}, so a row counts again with each of them",
-                    "Upsert the changes into a sink, and aggregate that one with refresh = 'full'.",
-                )
-        elif spec:
-            if not heeded:
-                raise UsageError(
-                    f"the query leaves out {kind}, so a delete would be written as a row",
-                    f"Select {kind} too; it is not stored.",
-                )
-            if kind == "_op":
-                _check_events(lineage, leaf, conditions, spec, ordered="_seq" in names)
-            else:
-                _check_feed(lineage, leaf, conditions, spec)
+        if kind not in lineage.reads(leaf, *items(lineage.root.output()), *conditions):
+            raise UsageError(
+                f"the query leaves out {kind}, so a delete would be written as a row",
+                f"Select {kind} too; it is not stored.",
+            )
+        if kind == "_op":
+            _check_events(lineage, leaf, conditions, spec, ordered="_seq" in names)
+        else:
+            _check_feed(lineage, leaf, conditions, spec)
 
 
 def _check_feed(lineage: Lineage, leaf: Any, conditions: list[Any], spec: KeyedSpec) -> None:

@@ -1,19 +1,18 @@
 """What reads what: every name resolved, cycles refused, and the whole in dependency order."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from graphlib import CycleError, TopologicalSorter
 
 from headrace.connectors.delta_source import DeltaSourceOptions
 from headrace.pipeline.definitions import (
-    Query,
     Script,
     SelectDefinition,
     SinkDefinition,
     SourceDefinition,
     ViewDefinition,
 )
-from headrace.pipeline.document import PipelineError, Place, pointing_at
+from headrace.pipeline.document import PipelineError, Place
 from headrace.pipeline.reading import read_sink, read_source
 from headrace.pipeline.settings import (
     FilesSource,
@@ -24,8 +23,8 @@ from headrace.pipeline.settings import (
     TableSource,
     TopicSink,
     TopicSource,
+    rejects_table,
 )
-from headrace.spark.references import find_references
 
 Node = RecordSource | TableSource | ViewDefinition | Sink | SelectDefinition
 Reader = ViewDefinition | Sink | SelectDefinition
@@ -41,28 +40,36 @@ class Motion(IntEnum):
     STREAM = 2
 
 
+def nodes_of(script: Script) -> dict[str, Node]:
+    """Return what a file defines, by name, with its options read."""
+    nodes: dict[str, Node] = {}
+    for definition in script.definitions:
+        if earlier := nodes.get(definition.name):
+            raise PipelineError(
+                f"the name {definition.name} is already used on line {earlier.place.line}",
+                "Rename one. A sink can still write a table of that name, with table = '...'.",
+                place=definition.place,
+            )
+        match definition:
+            case SourceDefinition():
+                nodes[definition.name] = read_source(definition)
+            case SinkDefinition():
+                nodes[definition.name] = read_sink(definition)
+            case _:
+                nodes[definition.name] = definition
+    return nodes
+
+
 class Graph:
-    def __init__(self, script: Script) -> None:
-        self.nodes: dict[str, Node] = {}
-        for definition in script.definitions:
-            if earlier := self.nodes.get(definition.name):
-                raise PipelineError(
-                    f"the name {definition.name} is already used on line {earlier.place.line}",
-                    "Rename one. A sink can still write a table of that name, with table = '...'.",
-                    place=definition.place,
-                )
-            match definition:
-                case SourceDefinition():
-                    self.nodes[definition.name] = read_source(definition)
-                case SinkDefinition():
-                    self.nodes[definition.name] = read_sink(definition)
-                case _:
-                    self.nodes[definition.name] = definition
+    """Besides what is `defined`, its nodes are the sinks of rejects and the catalog's tables that queries name."""
+
+    def __init__(self, defined: Mapping[str, Node], reads: Callable[[Reader], Mapping[str, Place]]) -> None:
+        self.defined, self.nodes = defined, dict(defined)
         self._add_rejects()
         readers = [node for node in self.nodes.values() if isinstance(node, Reader)]
-        self.reads: Mapping[str, Mapping[str, Place]] = {r.name: _references(r.query) for r in readers}
-        for reads in self.reads.values():
-            for name, place in reads.items():
+        self.reads: Mapping[str, Mapping[str, Place]] = {r.name: reads(r) for r in readers}
+        for names in self.reads.values():
+            for name, place in names.items():
                 if isinstance(self.nodes.get(name), TopicSink):
                     raise PipelineError(
                         f"{name} writes a topic, and no table that a query could read",
@@ -108,6 +115,16 @@ class Graph:
         """Return the sources of the named queries that set their bad records aside."""
         return [n for n in self.inputs(names) if isinstance(n, RecordSource) and n.options.dead_letter]
 
+    def lookups(self, name: str) -> list[Node]:
+        """Return the inputs of a streaming query that are no streams, and whose rows may change all the same."""
+        return [
+            node
+            for node in self.inputs([name])
+            if self._motions[node.name] is not Motion.STREAM
+            and not isinstance(node, ViewDefinition)
+            and not (isinstance(node, TableSource) and node.options.mode == "snapshot")
+        ]
+
     def motion(self, name: str) -> Motion:
         """Return how a relation looks to those that read it. For a sink, that is its table."""
         return self._motions[name]
@@ -149,11 +166,19 @@ class Graph:
         added = [RejectsSink.of(source) for source in sources]
         owners = {sink.name: sink.source for sink in added}
         owners |= {sink.diverts_to.key: sink.name for sink in self.sinks if sink.diverts_to}
+        # Late rows are kept with no sink of their own, so a source may have that table's name.
+        late = {
+            rejects_table(n.name).key: n.name
+            for n in self.nodes.values()
+            if isinstance(n, RecordSource | TableSource) and n.watermark
+        }
+        tables = late | owners
         for node in self.nodes.values():
-            taken = node.table.key if isinstance(node, Sink) and node.table.key in owners else node.name
-            if taken in owners:
+            writes = isinstance(node, Sink) and node.table.key in tables
+            if writes or node.name in owners:
+                taken = node.table.key if writes and isinstance(node, Sink) else node.name
                 raise PipelineError(
-                    f"{taken} is the table of the records that {owners[taken]} rejects",
+                    f"{taken} is the table of the records that {tables[taken]} rejects",
                     "Choose another name.",
                     place=node.place,
                 )
@@ -202,24 +227,3 @@ class Graph:
         for name in needs:
             visit(name)
         return list(order)
-
-
-def _references(query: Query) -> dict[str, Place]:
-    with pointing_at(query.place):
-        references = find_references(query.sql)
-    found: dict[str, Place] = {}
-    for reference in references:
-        place = query.place_of(reference.start)
-        if (
-            len(reference.parts) > 1
-            or reference.version
-            or reference.timestamp
-            or reference.changes is not None
-        ):
-            raise PipelineError(
-                "a pipeline's query reads only sources, views, sinks and tables, by their plain names",
-                "Declare this with CREATE SOURCE, which takes location, version, timestamp and change_data_feed.",
-                place=place,
-            )
-        found.setdefault(reference.parts[0].lower(), place)
-    return found

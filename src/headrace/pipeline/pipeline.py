@@ -8,9 +8,10 @@ from headrace.errors import UsageError
 from headrace.pipeline.definitions import SelectDefinition
 from headrace.pipeline.document import Document
 from headrace.pipeline.flows import Flow, flows_of
-from headrace.pipeline.graph import Graph
+from headrace.pipeline.graph import Graph, nodes_of
 from headrace.pipeline.parser import parse
 from headrace.pipeline.settings import Sink, TableSource, TopicSink, TopicSource
+from headrace.pipeline.syntax.table_names import table_names
 from headrace.spark.jars import Package
 
 
@@ -33,8 +34,14 @@ class Pipeline:
 
     @staticmethod
     def load(path: Path, variables: Mapping[str, str]) -> "Pipeline":
-        graph = Graph(parse(Document.read(path), variables))
-        selects = [node for node in graph.nodes.values() if isinstance(node, SelectDefinition)]
-        if not graph.sinks and not selects:
+        """Which names a query reads is provisional here. A plan has the pipeline as Spark reads it."""
+        nodes = nodes_of(parse(Document.read(path), variables))
+        pipeline = Pipeline.of(Graph(nodes, lambda reader: table_names(reader.query)))
+        if not pipeline.flows and not pipeline.selects:
             raise UsageError(f"{path} has nothing to run", "Add a CREATE SINK or a SELECT.")
+        return pipeline
+
+    @staticmethod
+    def of(graph: Graph) -> "Pipeline":
+        selects = [node for node in graph.nodes.values() if isinstance(node, SelectDefinition)]
         return Pipeline(graph, flows_of(graph), selects)

@@ -24,14 +24,17 @@ from headrace.errors import (
     VersionNotFoundError,
     did_you_mean,
 )
-from headrace.pipeline.analysis import check_syntax
-from headrace.pipeline.change_rules import check_changes
+from headrace.pipeline.analysis import names_read
+from headrace.pipeline.change_rules import check_keyed_query
+from headrace.pipeline.checks.change_hops import ChangeHops
 from headrace.pipeline.definitions import SelectDefinition, ViewDefinition
 from headrace.pipeline.document import PipelineError, pointing_at
 from headrace.pipeline.expectations import Action
 from headrace.pipeline.flows import Flow, Pace, affected_by_reset, check_followable, stream_only_input
 from headrace.pipeline.graph import Graph, Motion, Reader
+from headrace.pipeline.implied_options import labelled, stopping_at_updates, taking_columns
 from headrace.pipeline.location_rules import check_locations
+from headrace.pipeline.null_groups import with_null_groups
 from headrace.pipeline.pins import Pin
 from headrace.pipeline.pipeline import Pipeline
 from headrace.pipeline.relations import Relations, delta_options, native_reading
@@ -44,7 +47,7 @@ from headrace.pipeline.settings import (
     TopicSource,
     pointing_at_options,
 )
-from headrace.pipeline.sink_rules import check_predicates, check_table
+from headrace.pipeline.sink_rules import check_predicates, check_table, existing_log
 from headrace.pipeline.streaming_rules import as_complete, check_stateless, check_stream
 from headrace.pipeline.tables import Tables
 from headrace.protocol.definition import CHANGE_FIELDS
@@ -73,24 +76,23 @@ def plan(
     spark: SparkSession, pipeline: Pipeline, catalog: Catalog, checkpoints: str, reset: Iterable[str] = ()
 ) -> Plan:
     """Sinks that are to be `reset` need not fit their tables, and their sources are inferred anew."""
-    graph, store = pipeline.graph, open_store(checkpoints)
-    resets = affected_by_reset(graph, pipeline.flows, reset)
-    renewed = [name for flow in resets for name in flow.names]
+    store, reset = open_store(checkpoints), list(reset)
     with explained(), Tables(catalog) as tables, TemporaryDirectory() as nothing:
-        for node in graph.nodes.values():
-            if isinstance(node, Reader):
-                check_syntax(spark, node.query)
+        defined = {name: taking_columns(node) for name, node in pipeline.graph.defined.items()}
+        pipeline = Pipeline.of(graph := Graph(defined, lambda reader: names_read(spark, reader.query)))
+        renewed = [name for flow in affected_by_reset(graph, pipeline.flows, reset) for name in flow.names]
         check_locations(graph, tables)
         files = _open_files(spark, graph, store, {node.name for node in graph.inputs(renewed)})
         topics = _open_topics(spark, graph)
         producers: dict[str, KafkaSink] = {}
         columns: dict[str, StructType] = {}
+        results: dict[str, DataFrame] = {}
         streams, batches = (
             _StandIns(spark, graph, {**files, **topics}, tables, columns, Path(nothing), s)
             for s in (True, False)
         )
         for name, node in graph.nodes.items():
-            rows = (
+            rows = results[name] = (
                 batches.result(node) if isinstance(node, Sink | SelectDefinition) else batches.relation(name)
             )
             columns[name] = relaxed(schema_of(rows))
@@ -103,13 +105,26 @@ def plan(
                     producers[name] = KafkaSink(spark, node.topic, node.client, columns[name])
             else:
                 check_table(spark, node, columns[name], tables, renewed=name in renewed)
+        hops = ChangeHops(graph, results, columns, batches.stored)
+        for node in graph.nodes.values():
+            if isinstance(node, Reader):
+                hops.check(node)
         for flow in pipeline.flows:
             if flow.pace is Pace.STREAM:
                 _check_flow(flow, streams)
             for sink in flow.sinks:
-                if flow.pace is Pace.STREAM or sink.options.keyed:
-                    _check_changes(sink, streams.result(sink), columns[sink.name])
+                if sink.options.keyed:
+                    _check_keyed(sink, streams.result(sink), columns[sink.name])
         streamed = frozenset(select.name for select in pipeline.selects if _streams_well(select, streams))
+        for name, node in defined.items():
+            if isinstance(node, TableSource):
+                defined[name] = stopping_at_updates(node, graph, streams)
+            elif isinstance(node, Sink):
+                defined[name] = labelled(
+                    with_null_groups(node, results[name]), hops, emptied=node.overwrites or name in renewed
+                )
+    pipeline = Pipeline.of(Graph(defined, lambda reader: graph.reads[reader.name]))
+    resets = affected_by_reset(pipeline.graph, pipeline.flows, reset)
     return Plan(pipeline, store, files, topics, producers, columns, streamed, resets)
 
 
@@ -149,9 +164,19 @@ class _StandIns(Relations):
         super().__init__(spark, graph)
         self._sources, self._tables, self._columns = sources, tables, columns
         self._empty_folder, self._streaming = empty_folder, streaming
+        self._found: dict[str, StructType] = {}
+
+    def stored(self, node: TableSource | Sink) -> tuple[StructType, Mapping[str, str]]:
+        """Return the columns of a table, also those that a source leaves out, and a Delta table's properties."""
+        if node.name not in self._found:
+            self._found[node.name] = self._table_columns(node)
+        log = None if node.table.native else existing_log(self._tables, node)
+        return self._found[node.name], log.snapshot().metadata.configuration if log else {}
 
     def stand_in(self, columns: StructType, *, streaming: bool) -> DataFrame:
-        schema = spark_types.StructType.fromJson(json.loads(relaxed(columns).to_json()))
+        return self.empty(spark_types.StructType.fromJson(json.loads(relaxed(columns).to_json())), streaming)
+
+    def empty(self, schema: spark_types.StructType, streaming: bool) -> DataFrame:
         if streaming:
             return self.spark.readStream.schema(schema).parquet(f"file:{self._empty_folder}")
         return self.spark.read.schema(schema).parquet(f"file:{self._empty_folder}")
@@ -163,7 +188,8 @@ class _StandIns(Relations):
         return self.stand_in(REJECT_COLUMNS, streaming=self._streams(source))
 
     def _table(self, node: TableSource | Sink) -> DataFrame:
-        return self.stand_in(self._table_columns(node), streaming=self._streams(node.name))
+        self._found[node.name] = self._table_columns(node)
+        return self.stand_in(self._found[node.name], streaming=self._streams(node.name))
 
     def _streams(self, name: str) -> bool:
         return self._streaming and self.graph.motion(name) is Motion.STREAM
@@ -212,7 +238,7 @@ def _check_flow(flow: Flow, streams: _StandIns) -> None:
     shared, node = streams.relation(flow.shared), streams.graph.nodes[flow.shared]
     with pointing_at(node.query.place if isinstance(node, ViewDefinition) else node.place):
         check_stream(as_complete(shared) if overwrite else shared, overwrite=overwrite, keyed=keyed)
-    batch = streams.stand_in(schema_of(shared), streaming=True)
+    batch = streams.empty(shared.schema, streaming=True)
     for sink in flow.sinks:
         with pointing_at(sink.query.place):
             check_stateless(streams.result(sink, {flow.shared: batch}))
@@ -223,12 +249,11 @@ def _check_flow(flow: Flow, streams: _StandIns) -> None:
                 )
 
 
-def _check_changes(sink: Sink, rows: DataFrame, columns: StructType) -> None:
-    spec = sink.options.keyed_spec().resolved(columns) if sink.options.keyed else None
+def _check_keyed(sink: Sink, rows: DataFrame, columns: StructType) -> None:
     with pointing_at_options(sink.written, sink.query.place):
-        check_changes(rows, spec)
+        check_keyed_query(rows, sink.options.keyed_spec().resolved(columns))
     for expectation in sink.expectations:
-        if expectation.action is Action.DIVERT and spec and rows.isStreaming and shape_of(rows).aggregates:
+        if expectation.action is Action.DIVERT and rows.isStreaming and shape_of(rows).aggregates:
             raise PipelineError(
                 "a group whose row is diverted would keep its earlier result",
                 f"Use {Action.WARN} or {Action.FAIL}, or put the opposite condition in delete_when.",

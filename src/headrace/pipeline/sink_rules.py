@@ -1,5 +1,7 @@
 """Whether a sink's options fit its query's columns, and those fit its table."""
 
+import dataclasses
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,12 +11,13 @@ from pyspark.sql import DataFrame, SparkSession
 from headrace.catalog.sql_log import SqlLog
 from headrace.connectors.delta_options import DeltaSinkOptions
 from headrace.connectors.native.interface import FormatTable
+from headrace.connectors.sink_options import SinkOptions
 from headrace.connectors.stream import Target, check_fit
-from headrace.errors import SchemaError, TableNotFoundError, UnsupportedFeatureError
+from headrace.errors import HeadraceError, SchemaError, TableNotFoundError, UnsupportedFeatureError
 from headrace.log.interface import Log
 from headrace.pipeline.analysis import plain_message
 from headrace.pipeline.document import PipelineError, Place, pointing_at
-from headrace.pipeline.settings import Sink, pointing_at_options
+from headrace.pipeline.settings import Sink, TableSource, pointing_at_options
 from headrace.pipeline.tables import Tables
 from headrace.protocol.definition import check_schema
 from headrace.protocol.fit import check_partitioning
@@ -55,21 +58,26 @@ def check_table(
         raise PipelineError(error.problem, error.remedy, place=place) from error
     except UnsupportedFeatureError as error:
         raise PipelineError(error.problem, error.remedy, place=sink.place_of("uniform_iceberg")) from error
-    log = None if renewed else _existing(tables, sink)
+    log = None if renewed else existing_log(tables, sink)
     if log is None:
         return
     if sink.group and isinstance(log, SqlLog):
         with pointing_at(sink.place_of("commit_group")):
             log.check_can_join()
     table = log.snapshot()
+
+    def fit(options: SinkOptions) -> None:
+        assert isinstance(options, DeltaSinkOptions)
+        check_fit(Target(sink.name, tables.address(sink.table), options, columns), table)
+
     try:
         properties = table.metadata.configuration | sink.options.table_properties()
         check_mirrorable(replace(table.metadata, configuration=properties))
         check_partitioning(sink.options.partition_by, table.layout, log.name)
         place = sink.query.place
-        check_fit(Target(sink.name, tables.address(sink.table), sink.options, columns), table)
+        fit(sink.options)
     except SchemaError as error:
-        raise _misfit(sink, error, place) from error
+        raise _misfit(sink, error, place, fit) from error
     except UnsupportedFeatureError as error:
         raise PipelineError(error.problem, error.remedy, place=sink.place_of("uniform_iceberg")) from error
 
@@ -84,19 +92,28 @@ def _check_native(sink: Sink, columns: StructType, table: FormatTable, renewed: 
         try:
             table.check(columns, sink.options, head)
         except SchemaError as error:
-            raise _misfit(sink, error, sink.query.place) from error
+            raise _misfit(
+                sink, error, sink.query.place, lambda options: table.check(columns, options, head)
+            ) from error
 
 
-def _misfit(sink: Sink, error: SchemaError, place: Place) -> PipelineError:
-    remedy = f"{error.remedy or ''} Or run with --reset {sink.name}, to empty the table and make it anew."
+def _misfit(
+    sink: Sink, error: SchemaError, place: Place, fit: Callable[[SinkOptions], None]
+) -> PipelineError:
+    """`fit` checks the sink with other options, so that evolution is offered only where it helps."""
+    remedy = error.remedy or ""
+    with suppress(HeadraceError):
+        fit(dataclasses.replace(sink.options, schema_evolution=True))
+        remedy = f"Set schema_evolution = true on {sink.name}, to add or widen the column and keep the rows."
+    remedy += f" Or run with --reset {sink.name}, to empty the table and make it anew."
     return PipelineError(error.problem, remedy.strip(), place=place)
 
 
-def _existing(tables: Tables, sink: Sink) -> Log | None:
-    with pointing_at(sink.place_of("location")):
-        if sink.table.name:
-            return tables.address(sink.table).find()
+def existing_log(tables: Tables, node: Sink | TableSource) -> Log | None:
+    with pointing_at(node.place_of("location")):
+        if node.table.name:
+            return tables.address(node.table).find()
         # The catalog of a deltasql:// location is created with its first table.
         with suppress(TableNotFoundError):
-            return tables.address(sink.table).find()
+            return tables.address(node.table).find()
     return None

@@ -16,7 +16,7 @@ from headrace.spark import bridge
 from headrace.spark.changes import read_changes
 from headrace.spark.failures import explained
 from headrace.spark.literals import literal
-from headrace.spark.references import Reference, find_references, replace_references
+from headrace.spark.references import Reference, find_references, replace_references, substituted
 from headrace.spark.scan import read_snapshot
 from headrace.spark.words import words
 from headrace.units import from_millis
@@ -46,9 +46,10 @@ class Scope:
 
     def __init__(self, spark: SparkSession, queries: Iterable[str], tables: Tables) -> None:
         self._spark = spark
+        self._texts = {query: substituted(spark, query) for query in queries}
         self._named = {
-            query: {r: name for r in find_references(query) if (name := _table_named(spark, r))}
-            for query in queries
+            query: {r: name for r in find_references(spark, text) if (name := _table_named(spark, r))}
+            for query, text in self._texts.items()
         }
         names = {name for named in self._named.values() for name in named.values()}
         cut = tables.by_name(sorted(name.text for name in names if not name.is_path))
@@ -66,7 +67,7 @@ class Scope:
         """Return one of the queries as `session` can run it."""
         named = self._named[query]
         return replace_references(
-            query, list(named), lambda reference: self._view(reference, named[reference])
+            self._texts[query], list(named), lambda reference: self._view(reference, named[reference])
         )
 
     def _view(self, reference: Reference, name: _Name) -> str:

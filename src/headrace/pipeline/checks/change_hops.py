@@ -1,0 +1,154 @@
+"""Changes on their way into and out of a pipeline's tables and topics.
+
+A table or topic holds changes if it has a column `_op` or `_change_type`, or if a sink of this file writes
+changes to it. A Delta table also says so to other files, in a property, so its columns may have any name.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from pyspark.sql import DataFrame
+
+from headrace.errors import UsageError
+from headrace.pipeline.checks.change_streams import KIND_COLUMNS, Changes, changes_in
+from headrace.pipeline.document import pointing_at
+from headrace.pipeline.graph import Graph, Motion, Node, Reader
+from headrace.pipeline.settings import RecordSource, RejectsSink, Sink, TableSource, TopicSink, TopicSource
+from headrace.protocol.layout import CHANGE_COLUMNS_PROPERTY
+from headrace.protocol.schema import StructType
+
+_REMOVALS = frozenset({"d", "delete", "update_preimage"})
+# The property's value where no column tells the changes apart.
+_NO_COLUMN = "*"
+
+Stored = Callable[[TableSource | Sink], tuple[StructType, Mapping[str, str]]]
+"""Gives all of a table's columns, those of its change feed if that is read, and its properties."""
+
+
+class ChangeHops:
+    """`rows` and `columns` have every relation of the graph; for a sink, the result of its query."""
+
+    def __init__(
+        self, graph: Graph, rows: Mapping[str, DataFrame], columns: Mapping[str, StructType], stored: Stored
+    ) -> None:
+        self._graph, self._rows, self._columns, self._stored = graph, rows, columns, stored
+        self._results: dict[str, list[Changes]] = {}
+
+    def check(self, reader: Reader) -> None:
+        """Refuse a query that takes changes for rows, and a sink whose readers would."""
+        for changes in self._result(reader):
+            if isinstance(reader, Sink) and changes.kind and changes.certain:
+                with pointing_at(reader.query.place):
+                    if reader.options.keyed:
+                        _check_keyed(reader, self._columns[reader.name], changes)
+                    else:
+                        _check_log(reader, changes)
+
+    def properties(self, sink: Sink, *, emptied: bool) -> dict[str, str]:
+        """Return the properties by which a Delta sink tells other files what it holds, once it is `emptied`."""
+        found = [] if sink.options.keyed else [c for c in self._result(sink) if c.certain]
+        if not found:
+            is_stale = emptied and self._stored(sink)[1].get(CHANGE_COLUMNS_PROPERTY)
+            return {CHANGE_COLUMNS_PROPERTY: ""} if is_stale else {}
+        names = [name for c in found for name in (*sorted(c.exact), *sorted(c.telling))]
+        return {CHANGE_COLUMNS_PROPERTY: ",".join(dict.fromkeys(names)) or _NO_COLUMN}
+
+    def _result(self, reader: Reader) -> list[Changes]:
+        if reader.name not in self._results:
+            # Topics can form a cycle, which tables cannot.
+            self._results[reader.name] = []
+            if not isinstance(reader, RejectsSink):
+                inputs = {
+                    name: self._read(self._graph.nodes[name]) for name in self._graph.reads[reader.name]
+                }
+                streaming = self._graph.feed(reader.name) is Motion.STREAM and not (
+                    isinstance(reader, Sink) and reader.full_refresh
+                )
+                with pointing_at(reader.query.place):
+                    self._results[reader.name] = changes_in(
+                        self._rows[reader.name], inputs, streaming=streaming
+                    )
+        return self._results[reader.name]
+
+    def _read(self, node: Node) -> list[Changes]:
+        """Return the changes that a query finds under a name."""
+        if isinstance(node, TableSource | Sink):
+            return self._in_table(node)
+        if not isinstance(node, RecordSource):
+            return self._result(node)
+        producers = [
+            sink
+            for sink in self._graph.sinks
+            if isinstance(sink, TopicSink) and isinstance(node, TopicSource)
+            if sink.topic.topic[0] in node.options.topic
+        ]
+        written = [changes for sink in producers for changes in self._result(sink)]
+        return written or _by_name(node.name, self._columns[node.name])
+
+    def _in_table(self, node: TableSource | Sink) -> list[Changes]:
+        if isinstance(node, Sink):
+            return self._written(node)
+        columns, properties = self._stored(node)
+        feed = []
+        if node.options.change_data_feed:
+            # Without later commits, a feed has only inserts.
+            feed = (
+                []
+                if node.options.bounded
+                else [Changes.told_by(node.name, ["_change_type"], _names(columns))]
+            )
+            columns = StructType(tuple(column for column in columns if column.name != "_change_type"))
+        if node.options.repeats_rows:
+            feed = [Changes.told_by(node.name, [], _names(columns))]
+        if self._graph.writers(node):
+            return feed + self._written(node)
+        listed = properties.get(CHANGE_COLUMNS_PROPERTY, "")
+        telling = [name.strip().lower() for name in listed.split(",") if columns.find(name.strip())]
+        if telling or listed == _NO_COLUMN:
+            return [*feed, Changes.told_by(node.name, telling, _names(columns))]
+        # The rows of a table that is followed as a stream are only ever appended, so they are a log.
+        is_log = self._graph.motion(node.name) is Motion.STREAM and not feed
+        return feed + [replace(c, certain=is_log or c.kind != "_op") for c in _by_name(node.name, columns)]
+
+    def _written(self, node: TableSource | Sink) -> list[Changes]:
+        return [c for sink in self._graph.writers(node) if not sink.options.keyed for c in self._result(sink)]
+
+
+def _check_log(sink: Sink, changes: Changes) -> None:
+    if not changes.telling:
+        upsert = (
+            "" if isinstance(sink, TopicSink) else ", or set write_mode = 'upsert' and keys to keep the rows"
+        )
+        raise UsageError(
+            f"the query leaves out {changes.kind}, so each change of {changes.origin} would pass for a new row",
+            f"Select {changes.kind} too, to keep a log of the changes{upsert}.",
+        )
+    if sink.table.native and changes.telling.isdisjoint(KIND_COLUMNS):
+        name = changes.kind if changes.kind in KIND_COLUMNS else "_change_type"
+        raise UsageError(
+            f"nothing would tell this table's readers that it holds the changes of {changes.origin}",
+            f"Also select {changes.kind} under the name {name}.",
+        )
+
+
+def _check_keyed(sink: Sink, columns: StructType, changes: Changes) -> None:
+    spec = sink.options.keyed_spec().resolved(columns)
+    if not changes.telling and (changes.kinds & _REMOVALS or changes.kind not in KIND_COLUMNS):
+        raise UsageError(
+            f"the query leaves out {changes.kind}, so a delete would be written as a row",
+            f"Select {changes.kind} too.",
+        )
+    is_key = not changes.telling.isdisjoint(key.lower() for key in spec.keys)
+    if "update_preimage" in changes.kinds and spec.delete_when is None and not is_key:
+        raise UsageError(
+            "the query renames _change_type, so an update could leave the row as it was before",
+            "Select it under the name _change_type, with _commit_version.",
+        )
+
+
+def _by_name(origin: str, columns: StructType) -> list[Changes]:
+    return [Changes.told_by(origin, [name], _names(columns)) for name in KIND_COLUMNS if columns.find(name)]
+
+
+def _names(columns: StructType) -> list[str]:
+    return [name.lower() for name in columns.names]

@@ -1,0 +1,279 @@
+"""Which relations hold changes and not rows, followed through every view, table and topic.
+
+In a change feed or a stream of change events, one row comes again with each change to it. So a query may not
+add them up as if they were rows, join two such streams, or store them without saying which is which.
+Changes become rows again in a keyed sink, behind a filter that passes one kind of change, or where a batch
+query picks each row's last version.
+
+Plan nodes and expressions are Spark's own JVM objects.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from headrace.errors import UsageError
+from headrace.spark.bridge import items
+
+KIND_COLUMNS = {
+    "_change_type": frozenset({"insert", "delete", "update_preimage", "update_postimage"}),
+    "_op": frozenset("crud"),
+}
+"""The columns that say what a change is, and their values."""
+
+ORDER_COLUMNS = frozenset({"_seq", "_commit_version", "_commit_timestamp"})
+UPSERT_FIRST = "Upsert the changes into a sink, and query that one with refresh = 'full'."
+
+_CREATED = frozenset("cr")
+_UNKNOWN_KINDS = frozenset({"one kind", "another"})
+_KEEPS_LEFT_ONLY = ("LEFT SEMI", "LEFT ANTI")
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The changes among a relation's rows. A column is its name in lower case or, within a query, its id."""
+
+    origin: str
+    """The source or table in which they were first seen."""
+
+    kind: str | None
+    """The column of the origin that says what each is. Versions of rows, as Hudi gives them, have none."""
+
+    kinds: frozenset[str] = _UNKNOWN_KINDS
+    """The values of that column that can still occur."""
+
+    exact: frozenset[str] = frozenset()
+    """The columns that are that column, under whatever name."""
+
+    telling: frozenset[str] = frozenset()
+    """Those, and the columns that are computed from it."""
+
+    ordering: frozenset[str] = frozenset()
+    """The columns that are computed from the changes' order."""
+
+    certain: bool = True
+    """False for a stored table that merely has a column `_op`. Some tools upsert that with the row."""
+
+    @staticmethod
+    def told_by(origin: str, telling: Iterable[str], columns: Iterable[str]) -> "Changes":
+        """Return the changes in an input that has these columns. The first of `telling` is their kind."""
+        kind = next(iter(telling), None)
+        return Changes(
+            origin,
+            kind,
+            KIND_COLUMNS.get(kind or "", _UNKNOWN_KINDS),
+            frozenset([kind] if kind else []),
+            frozenset(telling),
+            ORDER_COLUMNS.intersection(columns),
+        )
+
+    def renamed(self, pairs: Iterable[tuple[str, str]]) -> "Changes":
+        """Keep only the columns that are paired with a new name."""
+        names = list(pairs)
+        exact, telling, ordering = (
+            frozenset(new for old, new in names if old in columns)
+            for columns in (self.exact, self.telling, self.ordering)
+        )
+        return replace(self, exact=exact, telling=telling, ordering=ordering)
+
+
+def changes_in(rows: DataFrame, inputs: Mapping[str, list[Changes]], *, streaming: bool) -> list[Changes]:
+    """Return the changes in a query's result, given those in each relation that it names. Refuse their misuse."""
+    if not any(inputs.values()):
+        return []
+    root = rows._jdf.queryExecution().analyzed()
+    named = [(_id(column), column.name().lower()) for column in items(root.output())]
+    return [changes.renamed(named) for changes in _Query(inputs, streaming).changes(root)]
+
+
+class _Query:
+    def __init__(self, inputs: Mapping[str, list[Changes]], streaming: bool) -> None:
+        self._inputs, self._streaming = inputs, streaming
+        self._common_tables: dict[int, tuple[list[str], list[Changes]]] = {}
+        self._windowed: set[str] = set()
+
+    def changes(self, node: Any, conditions: tuple[Any, ...] = ()) -> list[Changes]:
+        """`conditions` are those of the filters right above the node."""
+        step = node.nodeName()
+        if step == "View":
+            named = [(column.name().lower(), _id(column)) for column in items(node.output())]
+            given = self._inputs.get(node.desc().identifier().table().lower(), [])
+            return [changes.renamed(named) for changes in given]
+        if step == "WithCTE":
+            for table in items(node.cteDefs()):
+                self._common_tables[table.id()] = _output(table), self.changes(table.child())
+            return self.changes(node.plan())
+        if step == "CTERelationRef":
+            return _by_position(*self._common_tables.get(node.cteId(), ([], [])), node)
+        for subquery in items(node.subqueries()):
+            self.changes(subquery)
+        if step == "Filter":
+            return self._filtered(self.changes(node.child(), (*conditions, node.condition())), node)
+        if step == "Join":
+            return self._joined(node, conditions)
+        children = list(items(node.children()))
+        if step in ("Union", "Except", "Intersect"):
+            kept = children if step == "Union" else children[:1]
+            return [c for child in kept for c in _by_position(_output(child), self.changes(child), node)]
+        # USING puts a projection between a join and the WHERE above it.
+        beneath = [c for child in children for c in self.changes(child, conditions * (step == "Project"))]
+        found = [self._computed(changes, node, step) for changes in beneath]
+        return [c for c in found if _outlasts(c, node)] if step == "Aggregate" else found
+
+    def _computed(self, changes: Changes, node: Any, step: str) -> Changes:
+        """Add the columns that a step defines."""
+        if step == "Expand":
+            columns = _output(node)
+            defined = [
+                pair for row in items(node.projections()) for pair in zip(columns, items(row), strict=True)
+            ]
+        else:
+            defined = [(_id(e), e.child()) for e in items(node.expressions()) if e.nodeName() == "Alias"]
+        exact, telling, ordering = set(changes.exact), set(changes.telling), set(changes.ordering)
+        for column, expression in defined:
+            used = _reads(expression)
+            if step == "Window" or used & self._windowed:
+                self._windowed.add(column)
+            if used & changes.exact and expression.nodeName() == "AttributeReference":
+                exact.add(column)
+            if used & changes.telling:
+                telling.add(column)
+            if used & changes.ordering:
+                ordering.add(column)
+        return replace(
+            changes, exact=frozenset(exact), telling=frozenset(telling), ordering=frozenset(ordering)
+        )
+
+    def _filtered(self, found: list[Changes], node: Any) -> list[Changes]:
+        used = _reads(node.condition())
+        # As in `row_number() OVER (...) = 1`, and in `_seq = (SELECT max(_seq) ...)`.
+        if used & self._windowed:
+            return []
+        if node.subqueries().nonEmpty():
+            found = [changes for changes in found if not used & changes.ordering]
+        return _narrowed(found, node.condition())
+
+    def _joined(self, node: Any, conditions: tuple[Any, ...]) -> list[Changes]:
+        left, right, kind = self.changes(node.left()), self.changes(node.right()), node.joinType().sql()
+        on = [node.condition().get()] if node.condition().isDefined() else []
+        for condition in (*conditions, *(on if kind in ("INNER", "CROSS", "LEFT SEMI") else ())):
+            left, right = _narrowed(left, condition), _narrowed(right, condition)
+        if not self._streaming:
+            # A join on the changes' order picks one version of each row.
+            used = _reads(*on, *conditions)
+            left, right = ([c for c in side if not used & c.ordering] for side in (left, right))
+        if kind in _KEEPS_LEFT_ONLY:
+            return left
+        ours, theirs = (next((c for c in side if c.certain), None) for side in (left, right))
+        if ours and theirs:
+            raise UsageError(
+                f"this joins the changes of {ours.origin} with those of {theirs.origin}, so each version of a row "
+                "would meet every version of the other",
+                "Upsert each into a sink of its own, and join those with refresh = 'full'.",
+            )
+        return left + right
+
+
+def _outlasts(changes: Changes, aggregate: Any) -> bool:
+    """Say whether an aggregate's rows are still changes. Refuse one that would take them for rows."""
+    groups = list(items(aggregate.groupingExpressions()))
+    functions = [
+        part
+        for expression in items(aggregate.aggregateExpressions())
+        for part in _parts(expression)
+        if part.nodeName() == "AggregateExpression"
+    ]
+    if not functions:
+        return True
+    if _reads(*groups) & changes.telling:
+        return bool(changes.telling.intersection(_output(aggregate)))
+    for function in functions:
+        is_extreme = function.aggregateFunction().nodeName() in ("Max", "Min")
+        # A signed sum, the value of the last change, or its time.
+        if _reads(function) & (changes.telling | changes.ordering) or (
+            is_extreme and function.dataType().typeName().startswith("timestamp")
+        ):
+            continue
+        # Columns such as _topic describe the event, and not its row.
+        if any(not c.name().startswith("_") for c in _columns(function, *groups)):
+            raise _counted_again(changes)
+    return False
+
+
+def _counted_again(changes: Changes) -> UsageError:
+    if changes.kind is None:
+        return UsageError(
+            f"this aggregates the versions of {changes.origin}'s rows, so a row counts again with each of them",
+            UPSERT_FIRST,
+        )
+    return UsageError(
+        f"this aggregates the changes of {changes.origin} without regard to {changes.kind}, so a row counts again "
+        "with each of them",
+        f"{UPSERT_FIRST} For figures about the changes themselves, group by {changes.kind}.",
+    )
+
+
+def _narrowed(found: list[Changes], condition: Any) -> list[Changes]:
+    """Return what passes a condition. Changes of just one kind are events like any other."""
+    used, passing = _reads(condition), []
+    for changes in found:
+        if used & changes.telling:
+            kinds = _passing(condition, changes, wanted=True)
+            if len(kinds) <= 1 or kinds == _CREATED or not changes.certain:
+                continue
+            passing.append(replace(changes, kinds=kinds))
+        else:
+            passing.append(changes)
+    return passing
+
+
+def _passing(condition: Any, changes: Changes, *, wanted: bool) -> frozenset[str]:
+    """Return the kinds of change for which a condition may be `wanted`."""
+    name, parts = condition.nodeName(), list(items(condition.children()))
+    if name == "Not":
+        return _passing(parts[0], changes, wanted=not wanted)
+    if name in ("And", "Or"):
+        left, right = (_passing(part, changes, wanted=wanted) for part in parts)
+        return left & right if (name == "And") == wanted else left | right
+    if name not in ("EqualTo", "EqualNullSafe", "In"):
+        return changes.kinds
+    values = {part.toString() for part in parts if part.nodeName() == "Literal"}
+    tested = [part for part in parts if part.nodeName() != "Literal"]
+    if (
+        len(tested) != 1
+        or tested[0].nodeName() != "AttributeReference"
+        or _id(tested[0]) not in changes.exact
+    ):
+        return changes.kinds
+    if changes.kinds == _UNKNOWN_KINDS:
+        return frozenset(values) if wanted else changes.kinds
+    return changes.kinds & values if wanted else changes.kinds - values
+
+
+def _by_position(columns: list[str], found: list[Changes], node: Any) -> list[Changes]:
+    return [changes.renamed(zip(columns, _output(node), strict=True)) for changes in found]
+
+
+def _parts(expression: Any) -> Iterator[Any]:
+    yield expression
+    for child in items(expression.children()):
+        yield from _parts(child)
+
+
+def _columns(*expressions: Any) -> Iterator[Any]:
+    for expression in expressions:
+        yield from items(expression.references().toSeq())
+
+
+def _reads(*expressions: Any) -> set[str]:
+    return set(map(_id, _columns(*expressions)))
+
+
+def _output(node: Any) -> list[str]:
+    return [_id(column) for column in items(node.output())]
+
+
+def _id(column: Any) -> str:
+    return str(column.exprId().id())

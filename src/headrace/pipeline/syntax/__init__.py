@@ -1,0 +1,1 @@
+"""The text of a pipeline file, read without Spark."""

@@ -1,0 +1,177 @@
+"""A sum over changes is right or refused, however many views, tables and files lie between."""
+
+import pyarrow as pa
+import pytest
+
+from headrace.errors import HeadraceError
+from tests.support.formats import case_of
+from tests.support.hudi import foreign_write, needs_hudi
+
+FEED = "CREATE SOURCE feed WITH (type = 'delta', table = 'orders', change_data_feed = true);\n"
+EVENTS = "".join(
+    f"CREATE SOURCE {name} (id BIGINT, amount BIGINT) WITH (type = 'json', location = 'in', envelope = 'debezium');\n"
+    for name in ("events", "others")
+)
+AUDIT = "CREATE SINK audit AS SELECT id, amount, _op AS op, _seq FROM events;"
+SIGNED = "if(_change_type IN ('insert', 'update_postimage'), amount, -amount)"
+
+
+def gold(query, options="write_mode = 'overwrite'", name="gold"):
+    return f"CREATE SINK {name} WITH ({options}) AS {query};"
+
+
+def full(query, name="gold"):
+    return gold(query, "refresh = 'full'", name)
+
+
+def total(table):
+    return f"SELECT sum(amount) AS total FROM {table}"
+
+
+def at(options):
+    return ", ".join(f"{name} = '{value}'" for name, value in options.items())
+
+
+@pytest.fixture
+def orders(lake):
+    table = lake.create_table(
+        "orders", "id BIGINT, amount BIGINT", properties={"delta.enableChangeDataFeed": "true"}
+    )
+    table.append(pa.table({"id": [1], "amount": [100]}))
+    return table
+
+
+REFUSED = {
+    "silver drops the kind": (
+        FEED + "CREATE SINK silver AS SELECT id, amount FROM feed;" + gold(total("silver")),
+        "leaves out _change_type",
+    ),
+    "a view drops it": (
+        EVENTS + "CREATE VIEW v AS SELECT id, amount FROM events; CREATE SINK a AS SELECT * FROM v",
+        "leaves out _op",
+    ),
+    "a filter passes two kinds": (
+        FEED + gold(total("feed WHERE _change_type IN ('insert', 'update_postimage')")),
+        "without regard to _change_type",
+    ),
+    "a join of events": (
+        EVENTS + "CREATE SINK a AS SELECT e.*, o.amount AS other FROM events e JOIN others o USING (id)",
+        "joins the changes of events with those of others",
+    ),
+    "a stream of a log": (EVENTS + AUDIT + gold(total("audit")), "without regard to _op"),
+    "a full refresh of a log": (
+        EVENTS + AUDIT + full(f"WITH t AS (SELECT * FROM audit WHERE op <> 'd') {total('t')}"),
+        "without regard to _op",
+    ),
+    "a source that leaves the kind out": (
+        EVENTS
+        + AUDIT
+        + "CREATE SOURCE s (amount BIGINT) WITH (type = 'delta', table = 'audit');"
+        + total("s"),
+        "without regard to _op",
+    ),
+    "a subquery of a union": (
+        EVENTS
+        + AUDIT
+        + full(f"SELECT ({total('(SELECT 1 AS amount UNION ALL SELECT amount FROM audit)')}) AS n"),
+        "without regard to _op",
+    ),
+    "an upsert of renamed kinds": (
+        FEED
+        + gold("SELECT id, amount, _change_type AS kind FROM feed", "write_mode = 'upsert', keys = 'id'"),
+        "renames _change_type",
+    ),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_query_that_takes_changes_for_rows_is_refused(project, orders, case):
+    text, message = REFUSED[case]
+    assert message in str(project.mistake(text))
+
+
+@pytest.mark.core
+def test_logs_of_changes_and_figures_about_them_are_allowed(project, orders):
+    ranked = "(SELECT *, row_number() OVER (PARTITION BY id ORDER BY _seq DESC) AS n FROM audit)"
+    last = "(SELECT id, max(_seq) AS _seq FROM audit GROUP BY id)"
+    queries = [
+        total(f"{ranked} WHERE n = 1 AND op <> 'd'"),
+        total(f"audit JOIN {last} USING (id, _seq) WHERE op <> 'd'"),
+        "SELECT op, sum(amount) AS total FROM audit GROUP BY op",
+        "SELECT id, count(op) AS changes FROM audit GROUP BY id",
+        total("created"),
+    ]
+    plan = project.plan(
+        FEED
+        + EVENTS
+        + AUDIT
+        + "CREATE SINK created AS SELECT id, amount FROM events WHERE _op NOT IN ('u', 'd');"
+        + "CREATE SINK updates AS SELECT id, b.amount - a.amount AS rise FROM feed a JOIN feed b "
+        "USING (id, _commit_version) WHERE a._change_type = 'update_preimage' AND b._change_type = 'update_postimage';"
+        + "".join(full(query, f"t{number}") for number, query in enumerate(queries))
+    )
+    assert plan.columns["updates"].names == ["id", "rise"]
+
+
+def test_another_file_sums_a_log_of_changes_rightly_or_not_at_all(project, orders, spark):
+    first = (
+        FEED
+        + f"CREATE SINK silver AS SELECT id, amount, _change_type AS kind, {SIGNED} AS rise FROM feed;"
+        + gold("SELECT * FROM feed", "write_mode = 'upsert', keys = 'id'", "current")
+    )
+    project.run(first)
+    project.lake.sql(spark, "UPDATE orders SET amount = 120")
+    project.run(first)
+    source = "CREATE SOURCE s WITH (type = 'delta', table = 'silver');"
+    assert "Upsert the changes into a sink" in str(project.mistake(source + gold(total("s"))))
+    assert "without regard to kind" in str(project.mistake(full(total("silver"))))
+    project.run(full("SELECT sum(rise) AS total FROM silver") + full(total("current"), "as_advised"))
+    assert project.rows("gold") == project.rows("as_advised") == [(120,)]
+
+
+def test_a_table_that_was_upserted_with_its_op_is_rows_once_that_is_heeded(project):
+    project.lake.create_table("t", "amount BIGINT, _op STRING")
+    assert "without regard to _op" in str(project.mistake(full(total("t"))))
+    assert "gold" in project.plan(full(total("t WHERE _op <> 'd'"))).columns
+
+
+def test_an_iceberg_log_keeps_the_name_by_which_another_file_knows_it(project, orders, spark, tmp_path):
+    where = at(case_of("iceberg.IcebergCase", spark, tmp_path / "tables").options("log"))
+    renamed = FEED + gold("SELECT amount, _change_type AS kind FROM feed", where, "log")
+    assert "under the name _change_type" in str(project.mistake(renamed))
+    project.run(renamed.replace(" AS kind", ""))
+    text = f"CREATE SOURCE s WITH ({where});" + gold(total("s"))
+    assert "without regard to _change_type" in str(project.mistake(text))
+
+
+def test_a_topic_carries_changes(project, kafka):
+    where = f"type = 'kafka', bootstrap_servers = '{kafka.servers}', topic = '{kafka.topic()}'"
+    assert "leaves out _op" in str(project.mistake(EVENTS + gold("SELECT id, amount FROM events", where)))
+    text = (
+        EVENTS
+        + f"CREATE SOURCE s (amount BIGINT) WITH ({where});"
+        + gold(total("s"))
+        + gold("SELECT amount, _op AS op FROM events", where, "sent")
+    )
+    assert "without regard to _op" in str(project.mistake(text))
+
+
+@needs_hudi
+@pytest.mark.core
+def test_an_update_in_hudi_is_not_appended_as_a_new_row_unasked(project, spark, tmp_path):
+    def upsert(amount):
+        keyed = {"hoodie.datasource.write.recordkey.field": "id"}
+        foreign_write(spark.sql(f"SELECT 1 AS id, {amount} AS amount"), tmp_path / "t", "upsert", keyed)
+
+    source = "CREATE SOURCE s WITH (type = 'hudi', location = 't');"
+    silver = "CREATE SINK silver AS SELECT * FROM s;"
+    upsert(100)
+    project.run(source + silver)
+    upsert(120)
+    with pytest.raises(HeadraceError, match=r"(?s)updates rows.*ignore_deletes"):
+        project.run(source + silver)
+    source = source.replace("'t'", "'t', ignore_deletes = true")
+    project.run(source + silver)
+    assert project.rows("silver") == [(1, 100), (1, 120)]
+    assert "the versions of silver's rows" in str(project.mistake(full(total("silver"))))
