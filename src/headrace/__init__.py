@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from headrace.log.commit import CommitResult
     from headrace.log.snapshot import Snapshot
     from headrace.maintenance.compaction import OptimizeReport
+    from headrace.maintenance.repair import RepairReport
     from headrace.maintenance.service import TaskResult
     from headrace.maintenance.vacuum import VacuumReport
     from headrace.protocol.actions import (
@@ -74,6 +75,7 @@ _HOMES = {
     "log.snapshot": "Snapshot",
     "maintenance.compaction": "OptimizeReport",
     "maintenance.service": "TaskResult",
+    "maintenance.repair": "RepairReport",
     "maintenance.vacuum": "VacuumReport",
     "protocol.actions": "AddCdcFile AddFile CommitInfo DeletionVector DomainMetadata Metadata Protocol "
     "RemoveFile Txn UnknownAction",
@@ -116,6 +118,7 @@ __all__ = [
     "Prepared",
     "Protocol",
     "RemoveFile",
+    "RepairReport",
     "SchemaError",
     "Sink",
     "SinkBusyError",

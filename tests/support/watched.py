@@ -1,8 +1,14 @@
 """Runs and tables for the monitor to look at, made without Spark."""
 
+import io
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import headrace
 from headrace.catalog.urls import parse_catalog_url
@@ -54,3 +60,32 @@ def files(count, size=1000, prefix="f", **partition):
         headrace.AddFile(path=f"{prefix}{n}.parquet", size=size, stats=stats, partition_values=partition)
         for n in range(count)
     ]
+
+
+def commit_files(table, adds, **options):
+    """Commit these actions, with sound Parquet files of their sizes. The padding is a hole, and takes no space."""
+    content = io.BytesIO()
+    pq.write_table(pa.table({"id": [1]}), content)
+    whole = content.getvalue()
+    footer = int.from_bytes(whole[-8:-4], "little") + 8
+    for add in adds:
+        path = Path(table.location, unquote(add.path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            file.write(whole[:-footer])
+            file.seek(add.size - footer)
+            file.write(whole[-footer:])
+    return table.commit(adds, **options)
+
+
+def paths_of(table):
+    """Return where a table's live files are, oldest first."""
+    listed = table.snapshot().files().sort_by("modification_time")["path"].to_pylist()
+    return [Path(table.location, unquote(path)) for path in listed]
+
+
+def spoil_pages(path):
+    """Overwrite the first page, and leave the size and the footer as they are."""
+    with path.open("r+b") as file:
+        file.seek(4)
+        file.write(b"\xff" * 24)

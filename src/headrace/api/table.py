@@ -22,6 +22,7 @@ from headrace.log.consumers import Consumer, drop_consumer, list_consumers
 from headrace.log.interface import Log
 from headrace.log.snapshot import Snapshot
 from headrace.maintenance.compaction import OptimizeReport, optimize
+from headrace.maintenance.repair import RepairReport, repair
 from headrace.maintenance.service import OnTaskProgress, TaskResult, maintain
 from headrace.maintenance.tasks import OnProgress
 from headrace.maintenance.vacuum import VacuumReport, vacuum
@@ -179,6 +180,18 @@ class Table:
     ) -> VacuumReport:
         """Delete the files and the history that nothing needs any more."""
         return vacuum(self.log, retain, dry_run=dry_run, force=force, progress=progress)
+
+    def repair(
+        self,
+        files: Sequence[str] | str = (),
+        *,
+        dry_run: bool = False,
+        force: bool = False,
+        progress: OnProgress | None = None,
+    ) -> RepairReport:
+        """Read these files, or else all, and drop those that are missing or damaged. Their rows are lost."""
+        paths = [files] if isinstance(files, str) else files
+        return repair(self.log, paths, dry_run=dry_run, force=force, progress=progress)
 
     def maintain(self, spark: "SparkSession", *, progress: OnTaskProgress | None = None) -> list[TaskResult]:
         """Run the compaction and the vacuum that are due. A task's failure is in its result."""

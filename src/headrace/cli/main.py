@@ -20,6 +20,7 @@ from headrace.cli import (
     mirror,
     optimize,
     release,
+    repair,
     restore,
     run,
     serve,
@@ -85,6 +86,7 @@ app.command("import")(command(import_.import_))
 app.command("release")(command(release.release))
 app.command("optimize")(command(optimize.optimize))
 app.command("vacuum")(command(vacuum.vacuum))
+app.command("repair")(command(repair.repair))
 app.command("consumers")(command(consumers.consumers))
 app.command("maintain")(command(maintain.maintain))
 app.command("status")(command(status.status))

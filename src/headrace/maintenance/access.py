@@ -9,6 +9,7 @@ from headrace.protocol.features import check_writable
 
 def check_can_maintain(head: Snapshot) -> None:
     log = head.log
+    log.check_folder()
     state = log.stored_row().state if isinstance(log, SqlLog) else None
     if state == State.PINNED:
         raise UnsupportedFeatureError(

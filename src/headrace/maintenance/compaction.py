@@ -4,19 +4,26 @@ PySpark is loaded only when there are files to rewrite.
 """
 
 import json
+import logging
+import shlex
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace import metrics
+from headrace.errors import CorruptTableError
 from headrace.failpoints import failpoint
 from headrace.filters import Where
 from headrace.log.interface import Log
-from headrace.log.leases import Lease
 from headrace.log.snapshot import Snapshot
 from headrace.maintenance.access import check_can_maintain, is_read_only
+from headrace.maintenance.damage import note_suspects, problems
 from headrace.maintenance.landing import Landing, land
 from headrace.maintenance.pacing import between_batches_of
 from headrace.maintenance.selection import (
@@ -27,18 +34,23 @@ from headrace.maintenance.selection import (
     due_rewrites,
     smaller_rewrites,
     unclustered,
+    without_files,
 )
 from headrace.maintenance.tasks import OnProgress, Turn
 from headrace.protocol.actions import AddFile
+from headrace.protocol.deletion_vectors import vector_path
 from headrace.protocol.files import add_actions, files_table
 from headrace.protocol.layout import target_file_size
 from headrace.protocol.schema import PHYSICAL_NAME, Field
 from headrace.protocol.upkeep import Policy, check_zorder
+from headrace.storage.store import FileInfo, Store
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
     from headrace.maintenance.rewriting import Rewriter
+
+logger = logging.getLogger(__name__)
 
 # A commit takes rewrites until it has this many, or this many times the target size.
 _MAX_REWRITES, _MAX_TARGETS = 100, 16
@@ -50,7 +62,10 @@ _REST = 20
 
 @dataclass
 class OptimizeReport:
-    """What compaction did. `files_skipped` counts the files of rewrites that were given up for a writer."""
+    """What compaction did. `files_skipped` counts the files of rewrites that were given up for a writer.
+
+    `files_damaged` counts those that it went round, because they are missing or cannot be read.
+    """
 
     commits: int = 0
     files_removed: int = 0
@@ -59,6 +74,7 @@ class OptimizeReport:
     bytes_added: int = 0
     files_skipped: int = 0
     seconds: float = 0.0
+    files_damaged: int = 0
 
 
 class Compactor:
@@ -66,18 +82,20 @@ class Compactor:
         self._log, self._spark = log, spark
         self._rewriter: Rewriter | None = None
         self._rested_at = 0.0
+        self._damaged: dict[str, tuple[AddFile, list[FileInfo | None]]] = {}
+        """The files that could not be read, and what the store had of each then."""
 
     def run_due(self, turn: Turn) -> OptimizeReport:
         """Do what the table's properties ask for now."""
         started, report = time.monotonic(), OptimizeReport()
         if (turn.background and started < self._rested_at) or is_read_only(self._log.snapshot()):
             return report
-        with Lease(self._log.store):
+        with self._log.lease():
             base = self._log.snapshot()
             policy = Policy.of(base.metadata.configuration)
             if policy.enabled:
                 order = _table_order(base)
-                files, computing = base.files(), time.monotonic()
+                files, computing = self._readable(base.files()), time.monotonic()
                 rewrites = due_rewrites(files, _goal(base, order), policy.min_files)
                 if len(files) > MAX_FILES:
                     self._rested_at = computing + (time.monotonic() - started) * _REST
@@ -91,7 +109,7 @@ class Compactor:
         """Compact the files that are there now and might match `where`. Those that arrive meanwhile stay."""
         started, report = time.monotonic(), OptimizeReport()
         check_can_maintain(self._log.snapshot())
-        with Lease(self._log.store):
+        with self._log.lease():
             base = self._log.snapshot()
             order = (
                 _table_order(base)
@@ -124,9 +142,16 @@ class Compactor:
             turn.progress(report.files_removed, report.files_removed + _files_in(queue))
             started, group = time.monotonic(), _take_group(queue, goal)
             failpoint("compaction.planned")
-            done = self._rewriter_for(base).rewrite(
-                base, group, order, background=turn.background, stopping=turn.stopping
-            )
+            try:
+                done = self._rewriter_for(base).rewrite(
+                    base, group, order, background=turn.background, stopping=turn.stopping
+                )
+            except CorruptTableError:
+                if not (damaged := self._find_damaged(group)):
+                    raise
+                report.files_damaged += len(damaged)
+                queue.extendleft(rest for each in group for rest in without_files(each, damaged, goal))
+                continue
             failpoint("compaction.written")
             with turn.between_batches():
                 landing = land(base, done, parameters)
@@ -140,6 +165,34 @@ class Compactor:
             if not queue:
                 turn.progress(report.files_removed, report.files_removed)
         return added
+
+    def _find_damaged(self, group: Sequence[Rewrite]) -> set[str]:
+        """Read the inputs of rewrites that failed, and remember and report those that are to blame."""
+        log, inputs = self._log, (file for rewrite in group for file in rewrite.files)
+        log.check_folder()
+        found = [(file, problem) for file, problem in problems(log.store, inputs, pages=True) if problem]
+        for file, _ in found:
+            self._damaged[file.path] = file, _as_stored(log.store, file)
+        if found:
+            note_suspects(log.store, [file for file, _ in found])
+            logger.warning(
+                "compaction of %s leaves out %d of its files, such as %s: %s. Put them back from a backup, "
+                "or drop them with `headrace repair %s`.",
+                *(log.name, len(found), unquote(found[0][0].path), found[0][1], shlex.quote(log.name)),
+            )
+        return {file.path for file, _ in found}
+
+    def _readable(self, files: pa.Table) -> pa.Table:
+        """Leave out the files that were found damaged, unless they have been put back."""
+        if not self._damaged:
+            return files
+        store, live = self._log.store, set(files["path"].to_pylist())
+        self._damaged = {
+            path: (file, then)
+            for path, (file, then) in self._damaged.items()
+            if path in live and _as_stored(store, file) == then
+        }
+        return files.filter(pc.invert(pc.is_in(files["path"], pa.array(list(self._damaged), pa.string()))))
 
     def _rewriter_for(self, base: Snapshot) -> "Rewriter":
         from headrace.maintenance.rewriting import Rewriter
@@ -182,6 +235,11 @@ def optimize(
         progress=progress or (lambda done, total: None),
     )
     return Compactor(log, spark).run_all(turn, zorder_by, where, full)
+
+
+def _as_stored(store: Store, file: AddFile) -> list[FileInfo | None]:
+    paths = unquote(file.path), file.deletion_vector and vector_path(file.deletion_vector)
+    return [store.stat(path) for path in paths if path]
 
 
 def _table_order(base: Snapshot) -> list[Field]:

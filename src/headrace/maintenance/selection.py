@@ -83,6 +83,12 @@ def smaller_rewrites(lost: Rewrite, untouched: Sequence[AddFile], goal: Goal) ->
     ]
 
 
+def without_files(rewrite: Rewrite, paths: set[str], goal: Goal) -> list[Rewrite]:
+    """Return what can be done of a rewrite without some files."""
+    rest = [file for file in rewrite.files if file.path not in paths]
+    return [rewrite] if len(rest) == len(rewrite.files) else _merges(rest, goal, MAX_CELLS)
+
+
 def unclustered(file: AddFile) -> AddFile:
     return msgspec.structs.replace(file, tags={LEVEL: str(_number(file, LEVEL))})
 

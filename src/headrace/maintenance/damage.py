@@ -1,0 +1,136 @@
+"""Find a table's files that are missing or damaged. Whatever the store fails to answer is raised, and is no damage.
+
+`_headrace/suspects.json` names files that compaction could not read. It is only a hint to read those in full.
+"""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import BinaryIO
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from headrace.errors import CheckpointError, CorruptTableError
+from headrace.log.pieces import Piece
+from headrace.log.snapshot import Snapshot
+from headrace.operations.companions import listed_deletes
+from headrace.protocol.actions import AddFile
+from headrace.storage.records import Record, decode_record
+from headrace.storage.store import MissingFileError, Store
+
+MISSING = "it is missing"
+
+_SUSPECTS, _MOST_SUSPECTS = "_headrace/suspects.json", 1000
+_READERS, _CHUNK, _BUFFER = 8, 256, 2**20
+
+
+@dataclass(frozen=True)
+class DamagedFile:
+    path: str
+    """In the table's folder, or else absolute."""
+
+    size: int
+    rows: int | None
+    """The table's rows in it, if the log says."""
+
+    problem: str
+
+    @staticmethod
+    def of(file: AddFile, problem: str) -> "DamagedFile":
+        return DamagedFile(unquote(file.path), file.size, file.rows, problem)
+
+
+def problems(store: Store, files: Iterable[AddFile], *, pages: bool) -> Iterator[tuple[AddFile, str | None]]:
+    """Yield each file with what is wrong with its size, footer or deletion vector, or with `pages` any of its data."""
+    pending = iter(files)
+    with ThreadPoolExecutor(_READERS, "headrace inspect") as pool:
+        while chunk := list(islice(pending, _CHUNK)):
+            yield from zip(chunk, pool.map(lambda file: _problem(store, file, pages), chunk), strict=True)
+
+
+def wrong_size(found: int, logged: int) -> str:
+    return f"it has {found:,} bytes, and the log says {logged:,}"
+
+
+def side_files(head: Snapshot) -> list[AddFile]:
+    """Return the files of remembered deletes, which a keyed write needs as much as the data files."""
+    return [file for domain in head.domains().values() for file in listed_deletes(domain, head.log.name)]
+
+
+class _Suspects(Record, frozen=True, kw_only=True):
+    paths: list[str]
+
+
+def suspects(store: Store) -> list[str]:
+    with suppress(MissingFileError, CheckpointError):
+        return decode_record(store.read(_SUSPECTS), _Suspects, _SUSPECTS).paths
+    return []
+
+
+def note_suspects(store: Store, files: Sequence[AddFile]) -> None:
+    paths = list(dict.fromkeys([*(file.path for file in files), *suspects(store)]))
+    store.write_transient(_SUSPECTS, _Suspects(paths=paths[:_MOST_SUSPECTS]).to_json().encode())
+
+
+def _problem(store: Store, file: AddFile, pages: bool) -> str | None:
+    path = unquote(file.path)
+    found = store.stat(path)
+    if found is None:
+        return MISSING
+    if found.size != file.size:
+        return wrong_size(found.size, file.size)
+    try:
+        Piece.of(file).marked_rows(store)
+        with store.open(path) as stream:
+            return _parquet_problem(_Witness(stream), pages)
+    except CorruptTableError as error:
+        return error.problem
+    except MissingFileError:
+        return MISSING
+
+
+def _parquet_problem(stream: "_Witness", pages: bool) -> str | None:
+    try:
+        parquet = pq.ParquetFile(
+            stream, pre_buffer=False, buffer_size=_BUFFER, page_checksum_verification=True
+        )
+        for _ in parquet.iter_batches(8192, use_threads=False) if pages else ():
+            pass
+    except (pa.ArrowException, OSError) as error:
+        if stream.failure:
+            raise stream.failure from None
+        if isinstance(error, MemoryError):
+            raise
+        # Another reader may know a codec, a type or a key that Arrow lacks.
+        if not isinstance(error, pa.ArrowNotImplementedError) and "crypt" not in str(error).lower():
+            return f"it cannot be read as Parquet: {' '.join(str(error).split())}"
+    return None
+
+
+class _Witness(io.RawIOBase):
+    """Remembers a failure of the store, which Arrow may report just as it does bad bytes."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.failure: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        return self._stream.seek(offset, whence)
+
+    def read(self, size: int = -1, /) -> bytes:
+        try:
+            return self._stream.read(size)
+        except Exception as error:
+            self.failure = error
+            raise
