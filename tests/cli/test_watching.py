@@ -23,7 +23,7 @@ from headrace.mirror.service import Mirrors
 from headrace.spark import jars
 from tests.support.ports import free_ports
 from tests.support.runs import HEADRACE
-from tests.support.watched import SHOP, batch, files, running, runs_in
+from tests.support.watched import SHOP, batch, commit_files, files, running, runs_in
 
 
 def objects(text):
@@ -90,7 +90,7 @@ def test_status_shows_each_sink_and_what_stopped_a_pipeline(cli, tmp_path):
 
 
 def test_status_judges_tables(cli, lake):
-    lake.create_table("piled", "id INT").commit(files(100))
+    commit_files(lake.create_table("piled", "id INT"), files(100))
     shown = cli("status", "--tables", "--check", "--format", "json")
     assert [(row["table"], row["health"], row["files"]) for row in objects(shown.stdout)] == [
         ("piled", "attention", 100)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pyarrow as pa
 import pytest
+from pyroaring import BitMap64
 
 import headrace
 from headrace.catalog.urls import parse_catalog_url
@@ -13,7 +14,8 @@ from headrace.monitor import health
 from headrace.monitor.lake import Lake
 from headrace.monitor.sizes import measure
 from headrace.monitor.survey import Surveyor
-from tests.support.watched import files, lake_at, running
+from headrace.protocol.deletion_vectors import encode_vectors, vector_path
+from tests.support.watched import commit_files, files, lake_at, running
 
 UNMIRRORED = {"delta.enableDeletionVectors": "true"}
 
@@ -26,11 +28,11 @@ def surveyed(catalog_url, tmp_path):
 
 def test_small_files_count_by_partition_and_the_remedy_names_the_table(catalog, surveyed):
     spread = catalog.create_table("spread", "id INT, p STRING", partition_by="p")
-    spread.commit(
-        [*files(60, prefix="a", p="a"), *files(60, prefix="b", p="b"), *files(60, prefix="n", p=None)]
+    commit_files(
+        spread, [*files(60, prefix="a", p="a"), *files(60, prefix="b", p="b"), *files(60, prefix="n", p=None)]
     )
     piled = catalog.create_table("piled", "id INT")
-    piled.commit([*files(120), *files(2, 2**27, "big"), *files(1, 2**30, "huge")])
+    commit_files(piled, [*files(120), *files(2, 2**27, "big"), *files(1, 2**30, "huge")])
     catalog.mirrors.sync()
     found = surveyed()
     assert (found["spread"].verdict, found["spread"].sizes.partitions, found["spread"].sizes.most_small) == (
@@ -46,13 +48,13 @@ def test_small_files_count_by_partition_and_the_remedy_names_the_table(catalog, 
 
 @pytest.mark.parametrize("engine", ["sqlite"])
 def test_deleted_rows_tiny_partitions_and_a_stalled_reader_each_need_attention(catalog, surveyed):
-    vector = headrace.DeletionVector(
-        storage_type="i", path_or_inline_dv="x", size_in_bytes=1, cardinality=20_000
-    )
+    content, [vector] = encode_vectors([BitMap64(range(20_000))])
     marked = headrace.AddFile(path="a", size=2**27, stats='{"numRecords": 30000}', deletion_vector=vector)
-    catalog.create_table("marked", "id INT", properties=UNMIRRORED).commit([marked])
+    table = catalog.create_table("marked", "id INT", properties=UNMIRRORED)
+    table.log.store.write(vector_path(vector), content)
+    commit_files(table, [marked])
     shredded = catalog.create_table("shredded", "id INT, p INT", partition_by="p", properties=UNMIRRORED)
-    shredded.commit([file for p in range(1000) for file in files(1, prefix=f"{p}-", p=str(p))])
+    commit_files(shredded, [file for p in range(1000) for file in files(1, prefix=f"{p}-", p=str(p))])
     store = catalog.create_table("followed", "id INT").log.store
     with mock.patch.object(
         consumers, "datetime", mock.Mock(now=lambda zone: datetime(2020, 1, 1, tzinfo=zone))
@@ -92,7 +94,7 @@ def test_looking_publishes_no_mirror_and_one_left_behind_needs_attention(
 def test_a_mirror_that_cannot_write_is_failing(catalog, surveyed, tmp_path):
     table = catalog.create_table("t", "id BIGINT")
     (tmp_path / "tables/t/_delta_log" / headrace.commit_file_name(1)).mkdir()
-    table.commit(files(1))
+    commit_files(table, files(1))
     catalog.mirrors.sync()
     assert surveyed()["t"].verdict == "failing"
     assert "The Delta mirror cannot publish" in surveyed()["t"].findings[0].problem
@@ -100,7 +102,7 @@ def test_a_mirror_that_cannot_write_is_failing(catalog, surveyed, tmp_path):
 
 def test_path_tables_come_from_pipelines_and_a_damaged_one_hides_no_other(tmp_path):
     for name in ("given", "sunk"):
-        headrace.create_table(tmp_path / name, "id INT").commit(files(3))
+        commit_files(headrace.create_table(tmp_path / name, "id INT"), files(3))
     (tmp_path / "given/_delta_log" / headrace.commit_file_name(2)).write_text("{")
     sinks = "".join(f"CREATE SINK {n} WITH (location = '{n}') AS SELECT 1 id;" for n in ("sunk", "unborn"))
     with running(tmp_path / "lake", sinks):

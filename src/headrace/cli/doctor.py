@@ -4,6 +4,7 @@ import os
 import re
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,12 +16,15 @@ from headrace.cli.home import Home
 from headrace.cli.launch import SparkLaunch
 from headrace.cli.options import VariablesOption, pairs
 from headrace.cli.output import Format, Output, counted, note
-from headrace.errors import HeadraceError, SparkError, StorageError, TableNotFoundError
+from headrace.errors import HeadraceError, SparkError, StorageError
 
 if TYPE_CHECKING:
     from headrace.spark.jars import Package
 
 _PATTERN = re.compile(r"(?<=/)[^/]*[*?\[{].*")
+
+# A check's name, whether it passed, what it found, and the remedy.
+_Result = tuple[str, str, str, str | None]
 
 
 def doctor(
@@ -33,7 +37,7 @@ def doctor(
     var: VariablesOption = None,
     spark: Annotated[bool, typer.Option("--spark", help="Also start Spark, and run a small job.")] = False,
 ) -> None:
-    """Check Java, the jars, the catalog and the storage."""
+    """Check Java, the jars, the catalog, the storage and the tables."""
     from headrace.catalog.urls import mask_password
     from headrace.monitor import outline
     from headrace.pipeline.pipeline import Pipeline
@@ -56,6 +60,8 @@ def doctor(
     if spark:
         checks["spark"] = partial(_job, launch, needed)
     results = [(name, *_outcome(check)) for name, check in checks.items()]
+    if all(result == "ok" for name, result, *_ in results if name in ("catalog", "checkpoints")):
+        results += _tables(home)
     _report(output, results)
 
 
@@ -67,7 +73,7 @@ def _outcome(check: Callable[[], str]) -> tuple[str, str, str | None]:
         return "failed", explained.problem, explained.remedy
 
 
-def _report(output: Output, results: list[tuple[str, str, str, str | None]]) -> None:
+def _report(output: Output, results: list[_Result]) -> None:
     shown = 3 if output.format is Format.TABLE else 4
     output.rows(["check", "result", "detail", "remedy"][:shown], [result[:shown] for result in results])
     failed = [(name, remedy) for name, result, _, remedy in results if result == "failed"]
@@ -87,19 +93,44 @@ def _java() -> str:
 
 
 def _catalog(home: Home) -> str:
-    from contextlib import closing
-
-    from headrace.api.catalog import Catalog
     from headrace.catalog.urls import parse_catalog_url
+    from headrace.monitor.lake import Lake
 
     url = parse_catalog_url(home.url)
     if url.engine != "postgres":
         _check_can_make(Path(url.database).expanduser().absolute().parent)
+    # The checkpoints have a check of their own.
+    with closing(Lake(url, str(home.folder))) as lake:
+        names = lake.table_names()
+        with lake.catalog() as catalog:
+            return (
+                f"{url}, with {counted(len(names), 'table')}"
+                if catalog
+                else f"{url}, which the first run creates"
+            )
+
+
+def _tables(home: Home) -> list[_Result]:
+    """Return a result for each table that is failing, or else one for all tables."""
+    from headrace.catalog.urls import parse_catalog_url
+    from headrace.monitor.lake import Lake
+    from headrace.monitor.survey import Surveyor
+
     try:
-        with closing(Catalog(url, create=False, resume=False)) as catalog:
-            return f"{url}, with {counted(len(catalog.table_names()), 'table')}"
-    except TableNotFoundError:
-        return f"{url}, which the first run creates"
+        with closing(Lake(parse_catalog_url(home.url), home.checkpoints, flags=home.flags())) as lake:
+            surveyor = Surveyor(lake, every_footer=True)
+            surveys = [*surveyor.catalog_tables(), *surveyor.path_tables()]
+    except HeadraceError as error:
+        return [("tables", "failed", error.problem, error.remedy)]
+    failed: list[_Result] = []
+    for one in surveys:
+        if one.verdict == "failing":
+            first = one.findings[0]
+            remedy = f"{first.remedy} Run `{first.command}`." if first.command else first.remedy
+            failed.append((f"table {one.name}", "failed", first.problem, remedy))
+    if failed or not surveys:
+        return failed
+    return [("tables", "ok", f"{counted(len(surveys), 'table')}, with no file missing or damaged", None)]
 
 
 def _writable(location: str) -> str:

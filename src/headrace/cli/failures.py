@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import typer
@@ -18,9 +18,16 @@ INTERRUPTED = 130
 
 
 @contextmanager
-def reported(*, verbose: bool, log_format: LogFormat = LogFormat.TEXT) -> Iterator[None]:
-    with logging_as(log_format, note, verbose=verbose), _exiting(verbose):
-        yield
+def reported(
+    *, verbose: bool, log_format: LogFormat = LogFormat.TEXT, complete: Callable[[str], str] = str
+) -> Iterator[None]:
+    """`complete` fills in the commands that warnings and remedies suggest."""
+    with logging_as(log_format, note, complete, verbose=verbose), _exiting(verbose):
+        try:
+            yield
+        except HeadraceError as error:
+            error.remedy = error.remedy and complete(error.remedy)
+            raise
 
 
 @contextmanager

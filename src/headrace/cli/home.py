@@ -1,15 +1,18 @@
 """Where state lives: the home folder, and the options that move parts of it elsewhere."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote, urlencode
 
 from headrace.errors import StorageError, TableNotFoundError
 
 if TYPE_CHECKING:
     from headrace import Catalog, Table
+    from headrace.monitor.remedies import LakeFlags
 
 DEFAULT_HOME = Path("lake")
 
@@ -43,6 +46,25 @@ class Home:
     @property
     def _embedded(self) -> Path:
         return self.folder.expanduser().absolute() / "catalog.db"
+
+    def flags(self, *, anywhere: bool = False) -> "LakeFlags":
+        """Return what a suggested command needs to reach this lake: from this shell, or `anywhere` on the machine."""
+        from headrace.monitor.remedies import LakeFlags
+
+        def is_needed(name: str, value: str | None) -> bool:
+            return value is not None and (anywhere or value != os.environ.get(f"HEADRACE_{name}"))
+
+        words, lacks_password = [], False
+        if anywhere or self.folder != Path(os.environ.get("HEADRACE_HOME") or DEFAULT_HOME):
+            words += ["--home", _absolute(str(self.folder))]
+        if is_needed("CATALOG", self.catalog_url):
+            url, lacks_password = _public(self.url)
+            words += ["--catalog", url]
+        if is_needed("WAREHOUSE", self.warehouse_url):
+            words += ["--warehouse", _location(self.warehouse)]
+        if is_needed("CHECKPOINTS", self.checkpoints_url):
+            words += ["--checkpoints", _location(self.checkpoints)]
+        return LakeFlags(tuple(words), lacks_password)
 
     @contextmanager
     def catalog(self, *, create: bool = False) -> Iterator["Catalog"]:
@@ -87,6 +109,25 @@ class Home:
                         "Run a pipeline first, or point --home or --catalog at your tables.",
                     ) from None
             yield table
+
+
+def _public(catalog: str) -> tuple[str, bool]:
+    """Return a catalog's URL for any working folder and without its secrets, and whether it had a password."""
+    from headrace.catalog.urls import parse_catalog_url
+
+    url = parse_catalog_url(catalog)
+    if url.engine != "postgres":
+        return str(replace(url, database=_absolute(url.database))), False
+    options = {name: value for name, value in url.options.items() if name != "sslpassword"}
+    more = f"&{urlencode(options, quote_via=quote)}" if options else ""
+    return f"{replace(url, password='')}{more}", bool(url.password)
+
+
+def _location(location: str) -> str:
+    """Opening refuses a URL that holds a key."""
+    from headrace.storage.locations import open_store
+
+    return open_store(location).location
 
 
 def _absolute(location: str) -> str:

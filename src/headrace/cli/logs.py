@@ -31,25 +31,28 @@ def write_json(message: str, level: str = "info", **fields: object) -> None:
 
 
 class _Handler(logging.Handler):
-    def __init__(self, write_text: Callable[[str], None]) -> None:
+    def __init__(self, write_text: Callable[[str], None], complete: Callable[[str], str]) -> None:
         super().__init__(logging.WARNING)
-        self._write_text = write_text
+        self._write_text, self._complete = write_text, complete
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
+            message = self._complete(self.format(record))
             if is_json():
-                write_json(self.format(record), record.levelname.lower(), logger=record.name)
+                write_json(message, record.levelname.lower(), logger=record.name)
             else:
-                self._write_text(self.format(record))
+                self._write_text(message)
         except Exception:
             self.handleError(record)
 
 
 @contextmanager
-def logging_as(format: LogFormat, write_text: Callable[[str], None], *, verbose: bool) -> Iterator[None]:
+def logging_as(
+    format: LogFormat, write_text: Callable[[str], None], complete: Callable[[str], str], *, verbose: bool
+) -> Iterator[None]:
     """Choose the format of notes and of all that is logged, until the block ends."""
     global _format
-    before, _format, handler = _format, format, _Handler(write_text)
+    before, _format, handler = _format, format, _Handler(write_text, complete)
     # py4j logs the trace of whatever a batch raises, even to stop. The command reports real errors itself.
     handler.addFilter(lambda record: verbose or not record.name.startswith("py4j"))
     logging.root.addHandler(handler)

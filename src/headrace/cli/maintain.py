@@ -41,6 +41,7 @@ def maintain(
 ) -> None:
     """Compact and vacuum tables as their properties ask, until Ctrl-C."""
     from headrace.maintenance import service
+    from headrace.mirror.watching import following_other_writers
 
     def progress(table: str, task: str, done: int, total: int) -> None:
         note(f"{table}: {task}, {done:,} of {counted(total, 'file')}.")
@@ -64,6 +65,12 @@ def maintain(
         def open_log(name: str) -> "Log":
             return (catalog.table(name) if catalog else named[name]).log
 
+        def locations() -> list[str]:
+            if catalog:
+                return catalog.mirrors.followed_locations()
+            return [table.location for table in named.values() if not table.log.managed]
+
+        held.enter_context(following_other_writers(locations))
         if not once:
             note("Maintaining. Press Ctrl-C to stop.")
         results = service.maintain(

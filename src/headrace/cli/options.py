@@ -9,8 +9,9 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -122,8 +123,17 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def call(**given: Any) -> None:
-        with reported(verbose=given["verbose"], log_format=given["log_format"]):
-            built = {name: groups[name](**{flag: given[flag] for flag in flags[name]}) for name in groups}
+        built: dict[str, Any] = {}
+
+        def complete(text: str) -> str:
+            # A location that is refused has an error of its own.
+            with suppress(UsageError):
+                if "home" in built and "`headrace " in text:
+                    return cast("Home", built["home"]).flags().remedy(text)
+            return text
+
+        with reported(verbose=given["verbose"], log_format=given["log_format"], complete=complete):
+            built |= {name: groups[name](**{flag: given[flag] for flag in flags[name]}) for name in groups}
             function(**{name: built[name] if name in built else given[name] for name in own})
 
     parameters = {name: parameter for name, parameter in own.items() if name not in groups}

@@ -21,16 +21,23 @@ def serve(
         list[str] | None, typer.Option(metavar="PATH", help="Also show the Delta table at this path or URL.")
     ] = None,
 ) -> None:
-    """Serve the dashboard, metrics and an Iceberg REST catalog, all read-only."""
+    """Serve the dashboard, metrics and an Iceberg REST catalog. No table is changed."""
     from headrace.catalog.urls import parse_catalog_url
+    from headrace.mirror.watching import following_other_writers
     from headrace.monitor.lake import Lake
     from headrace.web.app import dashboard_app
     from headrace.web.guard import Access
     from headrace.web.server import serving
 
     access = Access(host, token, tuple(allow_host or ()))
-    with closing(Lake(parse_catalog_url(home.url), home.checkpoints, table or ())) as lake:
+    with closing(
+        Lake(parse_catalog_url(home.url), home.checkpoints, table or (), home.flags(anywhere=True))
+    ) as lake:
         lake.check()
-        with stop_on_signal(None) as stop, serving(dashboard_app(lake), access, port) as url:
+        with (
+            stop_on_signal(None) as stop,
+            serving(dashboard_app(lake), access, port) as url,
+            following_other_writers(lake.open_to_other_writers),
+        ):
             note(f"Serving at {url}\nPress Ctrl-C to stop.", url=url)
             stop.wait()

@@ -52,7 +52,7 @@ def _pipelines(home: Home, output: Output, only_sources: bool) -> _Findings:
             _sources(runs, output)
     if not runs:
         note("No pipeline has run here. Check --home and --checkpoints, or start with `headrace init`.")
-    return [(run.name, finding) for run in runs for finding in judge_run(run)]
+    return [(run.name, finding.given(home.flags())) for run in runs for finding in judge_run(run)]
 
 
 def _sources(runs: list["Run"], output: Output) -> None:
@@ -108,7 +108,7 @@ def _tables(home: Home, output: Output) -> _Findings:
     from headrace.monitor.lake import Lake
     from headrace.monitor.survey import Surveyor
 
-    with closing(Lake(parse_catalog_url(home.url), home.checkpoints)) as lake:
+    with closing(Lake(parse_catalog_url(home.url), home.checkpoints, flags=home.flags())) as lake:
         surveyor = Surveyor(lake)
         surveys = [*surveyor.catalog_tables(), *surveyor.path_tables()]
     output.rows(

@@ -1,5 +1,6 @@
 """`headrace vacuum`."""
 
+import shlex
 from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -35,6 +36,7 @@ def vacuum(
     force: Annotated[bool, typer.Option("--force", help="Allow a retention below the table's.")] = False,
 ) -> None:
     """Delete the files and the history that no retained version, open write, mirror or consumer needs."""
+    from headrace.catalog.urls import mask_password
 
     def progress(done: int, total: int) -> None:
         note(f"Deleted {done:,} of {counted(total, 'file')}.")
@@ -62,14 +64,15 @@ def vacuum(
             }
         )
     for hold in report.holds:
-        note(_described(hold))
+        note(home.flags().remedy(_described(mask_password(table), hold)))
     for name in report.expired_consumers if dry_run else ():
         note(f"The consumer {name} has expired, and would be dropped.")
 
 
-def _described(hold: "Hold") -> str:
+def _described(table: str, hold: "Hold") -> str:
     versions = "" if hold.version is None else f", and the versions from {hold.version} on"
     text = f"{_HOLDERS[hold.kind].format(hold.name)} holds {counted(hold.files, 'file')}{versions}."
     if hold.expires:
-        text += f" It expires on {hold.expires:%Y-%m-%d}; `headrace consumers TABLE --drop NAME` ends it now."
+        drop = shlex.join(["headrace", "consumers", table, "--drop", hold.name])
+        text += f" It expires on {hold.expires:%Y-%m-%d}; `{drop}` ends it now."
     return text

@@ -1,15 +1,18 @@
 """The rules that judge a table or a pipeline. Each finding says what is wrong and what to do about it."""
 
 import shlex
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Literal
 
+from headrace.errors import HeadraceError
+from headrace.monitor.remedies import LakeFlags
 from headrace.monitor.runs import Run
 
 if TYPE_CHECKING:
     from headrace.log.consumers import Consumer
+    from headrace.maintenance.damage import DamagedFile
     from headrace.mirror.status import MirrorStatus
     from headrace.monitor.sizes import Sizes
 
@@ -35,9 +38,46 @@ class Finding:
     remedy: str
     command: str | None = None
 
+    def given(self, flags: LakeFlags) -> "Finding":
+        """Return it with commands that reach the lake in which it was found."""
+        remedy = flags.remedy(self.remedy, has_command=bool(self.command))
+        return replace(
+            self,
+            problem=flags.remedy(self.problem),
+            remedy=remedy,
+            command=self.command and flags.command(self.command),
+        )
+
 
 def verdict(findings: Iterable[Finding]) -> Verdict:
     return max((finding.verdict for finding in findings), key=VERDICTS.index, default="healthy")
+
+
+def judge_error(error: HeadraceError) -> Finding:
+    return Finding(
+        "failing",
+        error.problem,
+        error.remedy or "Check the table's storage, and what this process may read there.",
+    )
+
+
+def judge_damage(table: str, damaged: Sequence["DamagedFile"], doubt: str | None) -> Iterator[Finding]:
+    """`doubt` says why the files may be only out of reach."""
+    if not damaged:
+        return
+    first, repair = damaged[0], f"headrace repair {shlex.quote(table)}"
+    if doubt:
+        remedy = f"Mount the folder, or put it back. If the files are lost for good, `{repair} --force` drops them."
+        yield Finding("failing", f"It cannot be read: {doubt}.", remedy)
+        return
+    count, them = ("A file is", "it") if len(damaged) == 1 else (f"{len(damaged):,} files are", "them")
+    yield Finding(
+        "failing",
+        f"{count} missing or damaged, and a query that needs {them} fails. {first.path}: {first.problem}.",
+        f"Put {them} back from a backup. Without one, drop {them} from the table, which loses the rows; "
+        "--dry-run shows how many.",
+        repair,
+    )
 
 
 def judge_files(table: str, sizes: "Sizes") -> Iterator[Finding]:
@@ -69,7 +109,10 @@ def judge_mirror(table: str, mirror: "MirrorStatus", waiting_since: datetime | N
     """`waiting_since` is the time of the oldest commit that the mirror lacks."""
     name, sync = mirror.target.capitalize(), f"headrace mirror sync {shlex.quote(table)}"
     behind = f"{mirror.lag:,} version{'' if mirror.lag == 1 else 's'}"
-    if mirror.failures:
+    if mirror.failures and not mirror.lag:
+        problem = f"The {name} mirror lacks no commit, but its last attempt failed: {mirror.last_error}"
+        yield Finding("attention", problem, "Mend the cause if it is still there, and publish again.", sync)
+    elif mirror.failures:
         problem = f"The {name} mirror cannot publish, and is {behind} behind: {mirror.last_error}"
         yield Finding("failing", problem, "Mend the cause, and publish again. No commit is lost.", sync)
     elif waiting_since and datetime.now(UTC) - waiting_since > _MIRROR_PATIENCE:

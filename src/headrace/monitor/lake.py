@@ -1,4 +1,4 @@
-"""The catalog, the path tables and the pipelines' records, opened to be looked at. No mirror is run."""
+"""The catalog, the path tables and the pipelines' records, opened to be looked at. No mirror is run here."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -7,30 +7,47 @@ from pathlib import Path
 
 from headrace.api.catalog import Catalog
 from headrace.catalog.urls import CatalogUrl
-from headrace.errors import TableNotFoundError
+from headrace.errors import CatalogError, TableNotFoundError, UnavailableError
 from headrace.log.address import PathAddress
 from headrace.log.interface import Log
+from headrace.monitor.deadlines import SharedCall
+from headrace.monitor.remedies import LakeFlags
 from headrace.monitor.runs import Run, read_runs
 from headrace.storage.locations import open_store
 from headrace.storage.store import StorageUnavailableError
 
+_STORE_PATIENCE = 20.0
+
 
 class Lake:
-    """Safe to share between threads. The catalog need not exist yet.
+    """Safe to share between threads. The catalog need not exist yet, and may be deleted and made again.
 
     A table is known by its name in the catalog or, if a pipeline or `paths` has it, by its location.
+    `flags` are what a command needs to reach all this.
     """
 
-    def __init__(self, url: CatalogUrl, checkpoints: str, paths: Sequence[str] = ()) -> None:
+    def __init__(
+        self, url: CatalogUrl, checkpoints: str, paths: Sequence[str] = (), flags: LakeFlags | None = None
+    ) -> None:
         self._url, self._checkpoints = url, open_store(checkpoints)
         self._paths = [open_store(path).location for path in paths]
+        self.flags = flags or LakeFlags()
         self._catalog: Catalog | None = None
+        self._catalog_file: tuple[int, int] | None = None
         self._path_logs: dict[str, Log] = {}
         self._lock = threading.Lock()
+        self._names: SharedCall[list[str]] = SharedCall()
+        self._runs: SharedCall[list[Run]] = SharedCall()
 
     def close(self) -> None:
-        if self._catalog:
-            self._catalog.close()
+        catalog, self._catalog = self._catalog, None
+        if catalog:
+            catalog.close()
+
+    @property
+    def admits_one_process(self) -> bool:
+        """While we have a DuckDB file open, no pipeline can start."""
+        return self._url.engine == "duckdb"
 
     def check(self) -> None:
         """Refuse checkpoints that a wrong setting hides, and a given path at which there is no table."""
@@ -40,12 +57,25 @@ class Lake:
             self._path_logs[path] = PathAddress(path).open()
 
     def runs(self) -> list[Run]:
-        return read_runs(self._checkpoints)
+        try:
+            return self._runs.result(lambda: read_runs(self._checkpoints), _STORE_PATIENCE)
+        except TimeoutError:
+            raise StorageUnavailableError(
+                f"{self._checkpoints.location} does not answer", "Check the store, and the network to it."
+            ) from None
+
+    def table_names(self, seconds: float | None = None) -> list[str]:
+        """Ask the catalog, and wait `seconds` at most; by default, a little longer than connecting may take."""
+        try:
+            return self._names.result(self._table_names, seconds or self._url.connect_timeout + 2)
+        except TimeoutError:
+            raise UnavailableError(
+                f"the catalog {self._url} does not answer", "Check its server, and the network to it."
+            ) from None
 
     @contextmanager
     def catalog(self) -> Iterator[Catalog | None]:
-        if self._url.engine == "duckdb":
-            # While we have the file open, no pipeline can start.
+        if self.admits_one_process:
             catalog = self._opened()
             try:
                 yield catalog
@@ -54,12 +84,31 @@ class Lake:
                     catalog.close()
             return
         with self._lock:
-            self._catalog = self._catalog or self._opened()
-        yield self._catalog
+            # An open connection would go on reading a file that was deleted or replaced.
+            if (file := self._file_identity()) != self._catalog_file:
+                self.close()
+            catalog = self._catalog = self._catalog or self._opened()
+            self._catalog_file = file
+        yield catalog
 
     def path_tables(self) -> list[str]:
         named = (node.table for run in self.runs() for node in run.nodes)
         return sorted({*self._paths, *(table for table in named if table and is_path(table))})
+
+    def written_paths(self) -> set[str]:
+        """Return the path tables that are known to have existed: given ones, and those that a sink committed to."""
+        written = set(self._paths)
+        for run in self.runs():
+            sinks = {sink.name for sink in run.sinks if sink.version is not None}
+            written |= {node.table for node in run.nodes if node.name in sinks and node.table}
+        return set(filter(is_path, written))
+
+    def open_to_other_writers(self) -> list[str]:
+        """Return the locations of the path tables and the imported ones. A DuckDB catalog is left closed."""
+        if self.admits_one_process:
+            return self.path_tables()
+        with self.catalog() as catalog:
+            return [*self.path_tables(), *(catalog.mirrors.followed_locations() if catalog else ())]
 
     @contextmanager
     def table(self, key: str) -> Iterator[tuple[Log, Catalog | None]]:
@@ -76,6 +125,21 @@ class Lake:
             # A log keeps its last snapshot, and reads only the commits since.
             self._path_logs[key] = PathAddress(key).open()
         yield self._path_logs[key], None
+
+    def _table_names(self) -> list[str]:
+        with suppress(CatalogError), self.catalog() as catalog:
+            return catalog.table_names() if catalog else []
+        # Its schema may have been dropped. Opening it again tells that from a fault.
+        self.close()
+        with self.catalog() as catalog:
+            return catalog.table_names() if catalog else []
+
+    def _file_identity(self) -> tuple[int, int] | None:
+        if self._url.engine != "postgres":
+            with suppress(OSError):
+                status = Path(self._url.database).expanduser().stat()
+                return status.st_dev, status.st_ino
+        return None
 
     def _opened(self) -> Catalog | None:
         if self._url.engine != "postgres" and not Path(self._url.database).expanduser().exists():

@@ -6,14 +6,22 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from headrace.api.catalog import Catalog
-from headrace.errors import HeadraceError, TableNotFoundError, VersionNotFoundError
+from headrace.errors import (
+    CorruptTableError,
+    HeadraceError,
+    StorageError,
+    TableNotFoundError,
+    VersionNotFoundError,
+)
 from headrace.log.consumers import Consumer, list_consumers
 from headrace.log.interface import Log
 from headrace.log.snapshot import Snapshot
+from headrace.maintenance.repair import doubt_of_loss
 from headrace.mirror import paths
 from headrace.mirror.status import MirrorStatus
 from headrace.monitor import health
-from headrace.monitor.lake import Lake
+from headrace.monitor.file_check import FileCheck
+from headrace.monitor.lake import Lake, is_path
 from headrace.monitor.sizes import Sizes, measure
 
 # A table that keeps changing has its files listed for at most one part in this many of the time.
@@ -44,16 +52,22 @@ class _Measured:
 
 
 class Surveyor:
-    """Remembers each table's sizes, so those of a large table that is being written can be seconds old."""
+    """Remembers each table's sizes, so those of a large table that is being written can be seconds old.
 
-    def __init__(self, lake: Lake) -> None:
-        self._lake = lake
+    A server gives `patience`: the seconds for which it waits for the catalog's first answer, and half as
+    long for the check of a table's files.
+    """
+
+    def __init__(self, lake: Lake, patience: float | None = None, *, every_footer: bool = False) -> None:
+        self._lake, self._patience, self._every_footer = lake, patience, every_footer
+        self._checks: dict[tuple[str, str], FileCheck] = {}
         self._measured: dict[str, _Measured] = {}
 
     def catalog_tables(self) -> list[Survey]:
         """One table's failure is its finding. The catalog's is raised."""
-        with self._lake.catalog() as catalog:
-            return list(self._each(catalog.table_names() if catalog else []))
+        names = self._lake.table_names(self._patience)
+        with self._lake.catalog():
+            return list(self._each(names))
 
     def path_tables(self) -> list[Survey]:
         return list(self._each(self._lake.path_tables()))
@@ -69,10 +83,21 @@ class Surveyor:
             *health.judge_files(name, sizes),
             *(f for consumer in consumers for f in health.judge_consumer(name, consumer, head.version)),
         ]
+        try:
+            log.check_folder()
+            findings[:0] = self._damage(name, head, sizes)
+        except CorruptTableError as error:
+            # With a folder that is gone or ahead, nothing else can be mended.
+            findings = [health.judge_error(error)]
+        except StorageError as error:
+            findings.append(health.judge_error(error))
         return Survey(
             name=name,
             verdict=health.verdict(findings),
-            findings=sorted(findings, key=lambda finding: finding.verdict != "failing"),
+            findings=sorted(
+                (f.given(self._lake.flags) for f in findings),
+                key=lambda finding: finding.verdict != "failing",
+            ),
             location=log.store.location,
             version=head.version,
             updated=head.millis,
@@ -81,17 +106,34 @@ class Surveyor:
             consumers=consumers,
         )
 
+    def unreadable(self, name: str, error: HeadraceError) -> Survey | None:
+        """Return None for a table that has just been dropped, or that its sink has yet to create."""
+        if not isinstance(error, TableNotFoundError):
+            finding = health.judge_error(error)
+        elif is_path(name) and name in self._lake.written_paths():
+            remedy = "Mount its folder, or put it back. If it is retired, take its sink out of the pipeline."
+            finding = health.Finding("failing", f"The table at {name} is gone.", remedy)
+        else:
+            return None
+        return Survey(name=name, verdict="failing", findings=[finding.given(self._lake.flags)])
+
     def _each(self, names: list[str]) -> Iterator[Survey]:
         for name in names:
             try:
                 with self._lake.table(name) as (log, catalog):
                     yield self.survey(name, log.snapshot(), catalog)
-            except TableNotFoundError:
-                # It has just been dropped, or its sink has yet to create it.
-                continue
             except HeadraceError as error:
-                finding = health.Finding("failing", error.problem, error.remedy or "Run headrace doctor.")
-                yield Survey(name=name, verdict="failing", findings=[finding])
+                if unreadable := self.unreadable(name, error):
+                    yield unreadable
+
+    def _damage(self, name: str, head: Snapshot, sizes: Sizes) -> Iterator[health.Finding]:
+        store = head.log.store
+        check = self._checks.setdefault(
+            (store.location, head.metadata.id),
+            FileCheck(self._patience and self._patience / 2, every_footer=self._every_footer),
+        )
+        damaged = check.damaged(head)
+        return health.judge_damage(name, damaged, doubt_of_loss(store, damaged, sizes.files))
 
     def _sizes(self, head: Snapshot) -> Sizes:
         place, version, started = head.log.store.location, (head.metadata.id, head.version), time.monotonic()
