@@ -52,10 +52,7 @@ def test_time_travel_shows_what_a_commit_changed_and_what_committed_with_it(cata
     orders.overwrite(pa.table({"id": [9], "note": ["x"]}), schema_evolution=True)
 
     first, second = (api(web, "history", name="orders", version=number) for number in (1, 2))
-    assert first["commit"]["together"] == [
-        {"table": "orders", "version": 1},
-        {"table": "stock", "version": 2},
-    ]
+    assert first["commit"]["together"] == [{"table": "stock", "version": 2, "known": True}]
     assert ([c["name"] for c in first["columns"]], first["totals"]["rows"]) == (["id"], 2)
     assert second["commit"]["together"] == []
     assert second["commit"]["removed"]["files"][0]["path"] == first["commit"]["added"]["files"][0]["path"]

@@ -15,7 +15,7 @@ from headrace.web.guard import Access
 from headrace.web.server import serving
 from tests.support import browser as browsers
 from tests.support.browser import drawn
-from tests.support.watched import batch, files, lake_at, running, runs_in
+from tests.support.watched import batch, commit_files, files, lake_at, running, runs_in
 
 pytestmark = [
     pytest.mark.slow,
@@ -44,7 +44,7 @@ def site(tmp_path_factory):
             transaction.append("revenue", pa.table({"id": [1]}))
         orders.append(pa.table({"id": [3], "note": ["x"]}), schema_evolution=True)
         odd = catalog.create_table("odd", pa.schema([(MARKUP, pa.int64())]), properties={MARKUP: MARKUP})
-        odd.commit(files(150, prefix=MARKUP), operation=MARKUP)
+        commit_files(odd, files(150, prefix=MARKUP), operation=MARKUP)
     with suppress(BadRecordError), running(home, "CREATE SINK odd AS SELECT 1 id", MARKUP):
         raise BadRecordError(MARKUP, MARKUP)
     with (

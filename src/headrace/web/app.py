@@ -16,10 +16,17 @@ from starlette.types import Receive, Scope, Send
 
 from headrace import metrics
 from headrace.api.catalog import Catalog
-from headrace.errors import HeadraceError, TableNotFoundError, UsageError, VersionNotFoundError
+from headrace.errors import (
+    CorruptTableError,
+    HeadraceError,
+    StorageError,
+    TableNotFoundError,
+    UsageError,
+    VersionNotFoundError,
+)
 from headrace.metrics import Reading
 from headrace.monitor.health import VERDICTS
-from headrace.monitor.lake import Lake
+from headrace.monitor.lake import Lake, is_path
 from headrace.monitor.runs import STEP, Run
 from headrace.monitor.sizes import BOUNDS
 from headrace.monitor.survey import Survey, Surveyor
@@ -33,12 +40,15 @@ _PAGES = ("/", "/pipeline", "/tables", "/table", "/history")
 # These say how things stand, which is no longer so once the run has ended.
 _FLEETING = (metrics.LAG_SECONDS.name, metrics.LAG_RECORDS.name, metrics.WAITING.name)
 
+# Seconds for which a request waits to hear that the catalog is there. Prometheus gives a scrape ten.
+_PATIENCE = 4.0
+
 _Count = Annotated[int, Query(ge=0, lt=2**62)]
 _MaybeCount = Annotated[int | None, Query(ge=0, lt=2**62)]
 
 
 def dashboard_app(lake: Lake) -> FastAPI:
-    app, surveyor = FastAPI(openapi_url=None), Surveyor(lake)
+    app, surveyor = FastAPI(openapi_url=None), Surveyor(lake, _PATIENCE)
     app.add_exception_handler(HeadraceError, _explained)
     app.add_exception_handler(RequestValidationError, _explained)
     app.mount("/static", StaticFiles(directory=_STATIC))
@@ -46,15 +56,26 @@ def dashboard_app(lake: Lake) -> FastAPI:
     for page in _PAGES:
         app.get(page)(lambda: FileResponse(_STATIC / "index.html"))
 
+    def check_catalog_of(table: str) -> None:
+        if not is_path(table):
+            _check_answers(lake)
+
+    @app.get("/api/catalog")
+    def catalog() -> Response:
+        _check_answers(lake)
+        return _json({})
+
     @app.get("/api/pipelines")
     def pipelines() -> Response:
-        return _json({"step": STEP, "pipelines": [views.pipeline(run, brief=True) for run in lake.runs()]})
+        return _json(
+            {"step": STEP, "pipelines": [views.pipeline(run, lake.flags, brief=True) for run in lake.runs()]}
+        )
 
     @app.get("/api/pipeline")
     def pipeline(id: str) -> Response:
         for run in lake.runs():
             if run.id == id:
-                return _json(views.pipeline(run) | {"step": STEP})
+                return _json(views.pipeline(run, lake.flags) | {"step": STEP})
         return failure(404, f"no pipeline {id} has reported here", "PipelineNotFound")
 
     @app.get("/api/tables")
@@ -63,15 +84,22 @@ def dashboard_app(lake: Lake) -> FastAPI:
 
     @app.get("/api/table")
     def table(name: str) -> Response:
-        with lake.table(name) as (log, catalog):
-            head = log.snapshot()
-            survey = vars(surveyor.survey(name, head, catalog))
-            return _json(survey | views.definition(head) | views.maintenance(head) | {"bounds": BOUNDS})
+        check_catalog_of(name)
+        try:
+            with lake.table(name) as (log, catalog):
+                head = log.snapshot()
+                survey = vars(surveyor.survey(name, head, catalog))
+                return _json(survey | views.definition(head) | views.maintenance(head) | {"bounds": BOUNDS})
+        except (TableNotFoundError, CorruptTableError, StorageError) as error:
+            if unreadable := surveyor.unreadable(name, error):
+                return _json(vars(unreadable))
+            raise
 
     @app.get("/api/history")
     def history(
         name: str, version: _MaybeCount = None, where: str | None = None, offset: _Count = 0
     ) -> Response:
+        check_catalog_of(name)
         with lake.table(name) as (log, _):
             return _json(views.time_travel(log, version, where, offset))
 
@@ -89,9 +117,7 @@ def dashboard_app(lake: Lake) -> FastAPI:
     @app.api_route("/healthz", methods=["GET", "HEAD"])
     def healthz() -> Response:
         try:
-            with lake.catalog() as catalog:
-                if catalog:
-                    catalog.table_names()
+            lake.table_names(_PATIENCE)
         except HeadraceError:
             return JSONResponse({"status": "the catalog cannot be read"}, 503)
         return JSONResponse({"status": "ok"})
@@ -106,6 +132,7 @@ class _IcebergCatalog:
         self._lake, self._app_of = lake, lru_cache(maxsize=1)(self._new_app)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await run_in_threadpool(_check_answers, self._lake)
         with ExitStack() as held:
             catalog = await run_in_threadpool(held.enter_context, self._lake.catalog())
             if catalog is None:
@@ -120,6 +147,12 @@ class _IcebergCatalog:
         app = FastAPI(openapi_url=None)
         app.include_router(router(catalog))
         return app
+
+
+def _check_answers(lake: Lake) -> None:
+    """While the catalog hangs, requests must not take up the server's threads one by one."""
+    if not lake.admits_one_process:
+        lake.table_names(_PATIENCE)
 
 
 def _json(view: views.View) -> Response:

@@ -1,11 +1,17 @@
 """What each page of the dashboard shows, as plain data. Every list is bounded, whatever the table's size."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
+import msgspec
 import pyarrow as pa
-from msgspec.structs import asdict
+import pyarrow.compute as pc
+from msgspec.structs import asdict, replace
 
 from headrace.catalog.sql_log import SqlLog
 from headrace.errors import SchemaError, UsageError, VersionNotFoundError
@@ -14,12 +20,15 @@ from headrace.log.snapshot import Snapshot
 from headrace.maintenance.vacuum_runs import past_vacuums
 from headrace.monitor import health
 from headrace.monitor.commits import recent_commits
-from headrace.monitor.outline import is_secret
+from headrace.monitor.outline import masked
+from headrace.monitor.remedies import LakeFlags
 from headrace.monitor.runs import Run
 from headrace.protocol.actions import AddFile, Metadata, RemoveFile
-from headrace.protocol.files import FILES
+from headrace.protocol.deletion_vectors import vector_path
+from headrace.protocol.files import FILES, add_actions
 from headrace.protocol.schema import sql_type
 from headrace.units import to_millis
+from headrace.web.partners import partners
 
 View = dict[str, Any]
 
@@ -28,13 +37,31 @@ _TASKS = 8
 _UPKEEP = ("OPTIMIZE", "VACUUM END")
 # How far back maintenance is looked for. A path table's commits are a file each.
 _CATALOG_REACH, _PATH_REACH = 2000, 50
+# To tell whether an old version is whole, so many of its files are compared with today's, and so many asked for.
+_COMPARED, _SAMPLED = 20_000, 200
 
 
-def pipeline(run: Run, *, brief: bool = False) -> View:
-    findings = list(health.judge_run(run))
+def pipeline(run: Run, flags: LakeFlags, *, brief: bool = False) -> View:
+    findings = [finding.given(flags) for finding in health.judge_run(run)]
     view = asdict(run) | {"verdict": health.verdict(findings), "findings": findings}
-    view["sinks"] = [asdict(sink) | {"rows_per_second": run.rows_per_second(sink)} for sink in run.sinks]
-    for unwanted in ("readings", "format", *(["nodes"] if brief else [])):
+    view["warnings"] = [replace(each, message=flags.remedy(each.message)) for each in run.warnings]
+    failed = run.error.sinks if run.error and run.state == "failed" else []
+    view["sinks"] = [
+        asdict(sink)
+        | {
+            "rows_per_second": run.rows_per_second(sink),
+            "trouble": "failed" if sink.name in failed else "waiting" if run.outages_of(sink.name) else None,
+        }
+        for sink in run.sinks
+    ]
+    for unwanted in (
+        "readings",
+        "format",
+        "instance",
+        "process",
+        "file_digest",
+        *(["nodes"] if brief else []),
+    ):
         del view[unwanted]
     return view
 
@@ -81,6 +108,7 @@ def time_travel(log: Log, number: int | None, where: str | None, offset: int) ->
         files = _files(snapshot, where, offset)
     except (UsageError, SchemaError) as error:
         files = {"error": str(error)}
+    gone = 0 if snapshot is head else _gone(snapshot, head, files.get("files", []))
     neighbours = recent_commits(head, min(snapshot.version + PAGE // 3, head.version), PAGE)
     return definition(snapshot) | {
         "version": snapshot.version,
@@ -89,6 +117,7 @@ def time_travel(log: Log, number: int | None, where: str | None, offset: int) ->
         "latest": head.version,
         "totals": snapshot.totals(),
         "files": files,
+        "gone": gone,
         "commit": _changes(snapshot, earliest),
         "commits": list(map(_summary, neighbours)),
     }
@@ -106,6 +135,7 @@ def _changes(snapshot: Snapshot, earliest: int) -> View | None:
         "added": _listed([a for a in commit.actions if isinstance(a, AddFile)]),
         "removed": _listed([a for a in commit.actions if isinstance(a, RemoveFile)]),
         "redefined": _redefinition(log.snapshot(number - 1), snapshot) if redefined else [],
+        "together": [partner._asdict() for partner in partners(snapshot, commit)],
     }
     return _summary(commit) | changes
 
@@ -121,12 +151,34 @@ def _files(snapshot: Snapshot, where: str | None, offset: int) -> View:
             if len(found) >= offset + PAGE:
                 break
     page = found.slice(offset, PAGE).select(["path", "size", "rows"])
-    return {"count": count, "offset": offset, "page": PAGE, "files": page.to_pylist()}
+    listed = [file | {"path": unquote(file["path"])} for file in page.to_pylist()]
+    return {"count": count, "offset": offset, "page": PAGE, "files": listed}
+
+
+def _gone(snapshot: Snapshot, head: Snapshot, page: list[View]) -> int:
+    """Mark the page's files that storage no longer has, and count them with a sample of the version's others."""
+    files = next(snapshot.file_batches(batch_size=_COMPARED), FILES.empty_table())
+    if head.totals().files <= _COMPARED:
+        # Vacuum leaves what is live. A file with a deletion vector may be live under another.
+        live = pc.is_in(files["path"], head.files()["path"].combine_chunks())
+        files = files.filter(pc.or_(pc.invert(live), pc.is_valid(files["deletion_vector"])))
+    paths = {file["path"] for file in page}
+    for file in add_actions(
+        files.take(pa.array(range(0, len(files), len(files) // _SAMPLED + 1), pa.int64()))
+    ):
+        paths |= set(
+            filter(None, (unquote(file.path), file.deletion_vector and vector_path(file.deletion_vector)))
+        )
+    store = snapshot.log.store
+    with ThreadPoolExecutor(1 if store.is_local else 32) as pool:
+        gone = {path for path, found in zip(paths, pool.map(store.stat, paths), strict=True) if found is None}
+    for listed in page:
+        listed["gone"] = listed["path"] in gone
+    return len(gone)
 
 
 def _summary(commit: Commit) -> View:
     info = commit.info
-    together = _mapping(info.get("headraceTransaction"))
     return {
         "version": commit.version,
         "at": commit.millis,
@@ -134,7 +186,6 @@ def _summary(commit: Commit) -> View:
         "engine": str(info.get("engineInfo") or ""),
         "parameters": _shown(_mapping(info.get("operationParameters"))),
         "metrics": _shown(_mapping(info.get("operationMetrics"))),
-        "together": [{"table": name, "version": number} for name, number in together.items()],
     }
 
 
@@ -144,13 +195,14 @@ def _mapping(value: object) -> Mapping[str, Any]:
 
 
 def _shown(settings: Mapping[str, Any]) -> dict[str, str]:
-    # A change of properties lists them as JSON in one parameter.
-    def hides(name: str, text: str) -> bool:
-        return is_secret(name) or (name == "properties" and any(map(is_secret, text.split('"'))))
-
-    return {
-        name: "***" if hides(name, str(value)) else str(value) for name, value in sorted(settings.items())
-    }
+    shown = {name: masked(name, str(value)) for name, value in sorted(settings.items())}
+    if "properties" in shown:
+        # A change of properties lists them as JSON in one parameter.
+        text = str(settings["properties"])
+        shown["properties"] = "***" if any(masked(word, word) != word for word in text.split('"')) else text
+        with suppress(msgspec.DecodeError):
+            shown["properties"] = json.dumps(_shown(msgspec.json.decode(text, type=dict)), ensure_ascii=False)
+    return shown
 
 
 def _listed(actions: Sequence[AddFile | RemoveFile]) -> View:
@@ -158,7 +210,7 @@ def _listed(actions: Sequence[AddFile | RemoveFile]) -> View:
         "count": len(actions),
         "bytes": sum(action.size or 0 for action in actions),
         "files": [
-            {"path": a.path, "size": a.size, "rows": a.rows if isinstance(a, AddFile) else None}
+            {"path": unquote(a.path), "size": a.size, "rows": a.rows if isinstance(a, AddFile) else None}
             for a in actions[:PAGE]
         ],
     }
@@ -174,5 +226,13 @@ def _redefinition(before: Snapshot, after: Snapshot) -> list[View]:
             {"what": what, "name": name, "before": old.get(name), "after": new.get(name)} for name in names
         )
 
-    properties = (_shown(snapshot.metadata.configuration) for snapshot in (before, after))
-    return [*differences("column", columns(before), columns(after)), *differences("property", *properties)]
+    old, new = before.metadata.configuration, after.metadata.configuration
+    properties = list(differences("property", old, new))
+    for change in properties:
+        name = change["name"]
+        change["before"], change["after"] = (
+            None if name not in side else _shown({name: side[name]})[name] for side in (old, new)
+        )
+        if change["before"] == change["after"]:
+            change["after"] = f"{change['after']} (changed)"
+    return [*differences("column", columns(before), columns(after)), *properties]

@@ -44,7 +44,7 @@ export function sparkline(values) {
 }
 
 // `points` are [label, value], oldest first.
-export function timeChart(name, points, format) {
+export function timeChart(name, points, format, zone) {
   const most = Math.max(...points.map(([, value]) => value ?? 0));
   const top = most ? ceiling(most) : 1;
   const ticks = [points[0], points[points.length >> 1], points.at(-1)];
@@ -52,8 +52,8 @@ export function timeChart(name, points, format) {
     "div.chart",
     { role: "img", "aria-label": `${name}, at most ${format(most)}` },
     h("div.scale", [top, top / 2, 0].map((value) => h("span", format(value)))),
-    h("div.plot", points.map(([label, value]) => bar((value ?? 0) / top, `${label}  ${format(value)}`))),
-    h("div.ticks", ticks.map(([label]) => h("span", label))),
+    h("div.plot", points.map(([label, value]) => bar((value ?? 0) / top, `${label} ${zone}  ${format(value)}`))),
+    h("div.ticks", ticks.map(([label], index) => h("span", index === 2 ? `${label} ${zone}` : label))),
   );
 }
 
@@ -124,11 +124,11 @@ export function graph(nodes, room, note) {
   const box = (node) =>
     svg(
       node.table ? "a" : "g",
-      { class: `node ${node.kind}`, href: node.table && url("table", { name: node.table }) },
+      { class: `node ${node.kind} ${node.trouble ?? ""}`.trim(), "data-key": node.name, href: node.table && url("table", { name: node.table }) },
       svg(
         "g",
         { transform: `translate(${places.get(node.name)})` },
-        svg("title", {}, `${node.name}: ${node.kind} ${node.detail}`),
+        svg("title", {}, `${node.name}: ${node.kind} ${node.detail}${node.trouble ? `, ${node.trouble}` : ""}`),
         svg("rect", { width: w, height: tall, rx: 8 }),
         svg("text", { class: "name", x: 12, y: 22 }, cut(node.name, 7.6)),
         svg("text", { class: "note", x: 12, y: 40 }, cut(note(node), 6)),

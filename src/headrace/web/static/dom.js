@@ -27,16 +27,31 @@ export function url(path, parameters = {}) {
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
+// An error has the `status` of the answer, or is `unanswered`.
 export async function api(path, parameters) {
   // The page's own address may hold a login, which fetch refuses.
-  const response = await fetch(new URL(url(`api/${path}`, parameters), location.origin + location.pathname));
-  const body = await response.json().catch(() => ({}));
-  if (!response.ok) throw new Error(body.error?.message ?? `The server answered ${response.status}.`);
-  return body;
+  const address = new URL(url(`api/${path}`, parameters), location.origin + location.pathname);
+  let response, text;
+  try {
+    response = await fetch(address, { signal: AbortSignal.timeout(60_000) });
+    text = await response.text();
+  } catch (error) {
+    throw Object.assign(new Error(error.message), { unanswered: true });
+  }
+  const body = response.headers.get("content-type")?.includes("json") ? JSON.parse(text) : null;
+  if (response.ok && body) return body;
+  const message = body?.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message.charAt(0).toUpperCase() + message.slice(1)), { status: response.status });
+}
+
+// Tells an element from its siblings when the page is drawn again.
+export function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
 }
 
 export const link = (path, parameters, ...children) => h("a", { href: url(path, parameters) }, children);
-export const card = (title, ...children) => h("section.card", title && h("h2", title), children);
+export const card = (title, ...children) => h("section.card", { "data-key": title }, title && h("h2", title), children);
 export const muted = (...children) => h("p.muted", children);
 export const pill = (tone, text) => h(`span.pill.${tone}`, text);
 
@@ -47,13 +62,22 @@ export const tiles = (figures) =>
   h("dl.tiles", Object.entries(figures).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 
 export const pairs = (entries) =>
-  h("dl.pairs", Object.entries(entries).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h("dl.pairs", Object.entries(entries).map(([name, value]) => keyed(name, h("div", h("dt", name), h("dd", value)))));
 
 export const empty = (title, text, command) =>
   h("section.card.empty", h("h2", title), muted(text), command && h("code.command", command));
 
+// What a remedy has in backticks is to be copied.
+const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code.copied", part) : part));
+
 export const finding = ({ verdict, problem, remedy, command }) =>
-  h(`div.finding.${verdict}`, h("p.problem", problem), remedy && h("p", remedy), command && h("code.command", command));
+  h(
+    `div.finding.${verdict}`,
+    { "data-key": command ?? remedy },
+    h("p.problem", problem),
+    remedy && h("p", withCode(remedy)),
+    command && h("code.command", command),
+  );
 
 // A heading that starts with ">" is a column of numbers. On a phone, a `wide` table shows each row as a block.
 export function grid(headings, rows, { wide = false } = {}) {
@@ -63,6 +87,6 @@ export function grid(headings, rows, { wide = false } = {}) {
   return h(
     wide ? "table.wide" : "table",
     h("thead", h("tr", names.map((name, index) => h(`th${kind(index)}`, name)))),
-    h("tbody", rows.map((row) => h("tr", row.map(cell)))),
+    h("tbody", rows.map((row) => row.map(cell)).map((cells) => keyed(cells[0].firstChild?.textContent, h("tr", cells)))),
   );
 }

@@ -26,5 +26,8 @@ export const ago = known((millis, now) =>
 );
 
 export const clock = (millis) => new Date(millis).toLocaleTimeString("en-GB");
-export const instant = (millis) => `${new Date(millis).toLocaleDateString("sv")} ${clock(millis)}`;
+// The browser's zone at that instant, such as UTC or GMT-5.
+export const zone = (millis) => new Intl.DateTimeFormat("en-GB", { timeZoneName: "short" }).formatToParts(millis).at(-1).value;
+export const zonedClock = (millis) => `${clock(millis)} ${zone(millis)}`;
+export const instant = (millis) => `${new Date(millis).toLocaleDateString("sv")} ${zonedClock(millis)}`;
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).toLowerCase();

@@ -1,34 +1,47 @@
 // Time travel: a table's commits, and the table at any of them. All of its state is in the address.
 
-import { api, card, finding, grid, h, heading, link, muted, pairs, tiles, url } from "./dom.js";
+import { api, card, finding, grid, h, heading, keyed, link, muted, pairs, pill, tiles, url } from "./dom.js";
 import { ago, bytes, count, counted, instant, sentence } from "./format.js";
 import { effect, schema, tabs } from "./tables.js";
 
-const fileGrid = (files) => grid(["Path", ">Size", ">Rows"], files.map((file) => [h("code", file.path), bytes(file.size), count(file.rows)]));
+const fileGrid = (files) => grid(["Path", ">Size", ">Rows"], files.map((file) => [[h("code", file.path), file.gone && [" ", pill("attention", "Gone")]], bytes(file.size), count(file.rows)]));
 
-export async function historyPage({ name, version: asked, where, offset }) {
+export async function historyPage({ name, version: asked, where, offset }, isCurrent) {
   const version = await api("history", { name, version: asked, where, offset });
-  const { totals, files } = version;
+  const { totals, files, gone } = version;
+  // The address, too, must go on meaning this version.
+  if (!asked && isCurrent()) history.replaceState(null, "", url("history", { name, version: version.version, where, offset }) + location.hash);
+  const vacuumed = {
+    verdict: "attention",
+    problem: `This version can no longer be read in full: at least ${count(gone)} of its files ${gone === 1 ? "is" : "are"} gone.`,
+    remedy: "Vacuum deletes the files that only versions older than the retention need. The figures are from the log.",
+  };
   return [
     heading(name, null, `The history has versions ${count(version.earliest)} to ${count(version.latest)}`),
-    tabs(name, "history"),
-    slider(name, version),
+    tabs(name, "history", version.version),
+    keyed("slider", slider(name, version)),
+    gone > 0 && finding(vacuumed),
     h(
       "div.travel",
+      commits(name, version),
       h(
         "div.stack",
-        commit(name, version),
+        commit(version),
         card(`The table at version ${count(version.version)}`, tiles({ Rows: count(totals.rows), Size: bytes(totals.bytes), Files: count(totals.files) })),
         schema(version),
         fileList({ name, version: version.version, where }, files),
       ),
-      commits(name, version),
     ),
   ];
 }
 
 function slider(name, { version, earliest, latest }) {
-  const shown = h("output", `Version ${count(version)}`);
+  const label = (number) => `Version ${count(Number(number))}`;
+  // The page is drawn again in place, so that the arrow keys go on working.
+  const travel = ({ target }) => {
+    history.pushState(null, "", url("history", { name, version: target.value }));
+    dispatchEvent(new PopStateEvent("popstate"));
+  };
   const step = (to, text) => (to >= earliest && to <= latest ? h("a.button", { href: url("history", { name, version: to }) }, text) : h("span.button", text));
   const range = h("input", {
     type: "range",
@@ -36,10 +49,10 @@ function slider(name, { version, earliest, latest }) {
     max: latest,
     value: version,
     "aria-label": "Version",
-    input: () => (shown.textContent = `Version ${count(Number(range.value))}`),
-    change: () => location.assign(url("history", { name, version: range.value })),
+    input: ({ target }) => (target.previousSibling.textContent = label(target.value)),
+    change: travel,
   });
-  return h("section.card.slider", step(version - 1, "Older"), h("label", shown, range), step(version + 1, "Newer"));
+  return h("section.card.slider", step(version - 1, "Older"), h("label", h("output", label(version)), range), step(version + 1, "Newer"));
 }
 
 function commits(name, { commits, earliest, now, version: chosen }) {
@@ -49,7 +62,7 @@ function commits(name, { commits, earliest, now, version: chosen }) {
       h(
         "a",
         { href: url("history", { name, version: each.version }), "aria-current": each.version === chosen && "true" },
-        h("span.line", h("span", h("b", count(each.version)), " ", sentence(each.operation)), h("span.muted", ago(each.at, now))),
+        h("span.line", h("span", h("b", count(each.version)), " ", sentence(each.operation)), h("span.muted", { title: instant(each.at) }, ago(each.at, now))),
         h("span.muted", effect(each)),
       ),
     );
@@ -57,10 +70,13 @@ function commits(name, { commits, earliest, now, version: chosen }) {
   return card("Commits", h("ol.timeline", commits.map(entry)), oldest > earliest && link("history", { name, version: oldest - 1 }, "Older commits"));
 }
 
-function commit(name, { version, at, commit }) {
+function commit({ version, at, commit }) {
   if (!commit) return card(`Version ${count(version)}`, muted("This version came from a checkpoint, so its commit is not known."));
-  const others = commit.together.filter((each) => each.table.toLowerCase() !== name.toLowerCase());
-  const partner = (each, index) => [index > 0 && ", ", link("history", { name: each.table, version: each.version }, `${each.table} at version ${count(each.version)}`)];
+  const others = commit.together;
+  const partner = ({ table, version, known }, index) => {
+    const text = `${table} at version ${count(version)}`;
+    return [index > 0 && ", ", known ? link("history", { name: table, version }, text) : `${text} (not in this catalog)`];
+  };
   const changed = (verb, list) =>
     list.count > 0 &&
     h(

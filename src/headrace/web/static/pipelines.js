@@ -1,10 +1,10 @@
 // The list of pipelines, and one pipeline.
 
 import { graph, spans, sparkline, timeChart } from "./charts.js";
-import { api, card, empty, finding, grid, h, heading, link, muted, pairs, pill, tiles, url } from "./dom.js";
-import { ago, clock, compact, count, counted, duration, sentence, sum } from "./format.js";
+import { api, card, empty, finding, grid, h, heading, keyed, link, muted, pill, tiles, url } from "./dom.js";
+import { ago, clock, compact, count, counted, duration, sentence, sum, zone } from "./format.js";
 
-const isLive = (run) => ["starting", "running", "stopping"].includes(run.state);
+const isLive = (run) => ["starting", "running", "waiting", "stopping"].includes(run.state);
 const badge = (run) => pill(run.verdict === "healthy" && run.state !== "running" ? "idle" : run.verdict, sentence(run.state));
 
 function most(sinks, field) {
@@ -32,16 +32,18 @@ export async function pipelinesPage() {
   }
   const order = (run) => ["failing", "attention", "healthy"].indexOf(run.verdict) * 2 + !isLive(run);
   const failing = pipelines.filter((run) => run.verdict === "failing").length;
-  const summary = `${pipelines.filter(isLive).length} of ${pipelines.length} running${failing ? `, ${failing} failing` : ""}`;
+  const inState = (state) => pipelines.filter((run) => run.state === state).length;
+  const others = [[inState("starting"), "starting"], [inState("waiting"), "waiting"], [failing, "failing"]].filter(([runs]) => runs);
+  const summary = [`${inState("running") + inState("stopping")} of ${pipelines.length} running`, ...others.map((each) => each.join(" "))].join(", ");
   const entry = (run) =>
     card(
       null,
       h("div.title", h("h2", link("pipeline", { id: run.id }, run.name)), badge(run)),
       muted(whereabouts(run, now)),
       run.findings.map(finding),
-      isLive(run) && h("div.glance", tiles(figures(run, run.sinks)), sparkline(spans(run, run.sinks, step).map((span) => span.rate))),
+      isLive(run) && run.state !== "starting" && h("div.glance", tiles(figures(run, run.sinks)), sparkline(spans(run, run.sinks, step).map((span) => span.rate))),
     );
-  return [heading("Pipelines", null, summary), pipelines.sort((a, b) => order(a) - order(b)).map(entry)];
+  return [heading("Pipelines", null, summary), pipelines.sort((a, b) => order(a) - order(b)).map((run) => keyed(run.id, entry(run)))];
 }
 
 export async function pipelinePage({ id, sink: chosen }) {
@@ -49,20 +51,27 @@ export async function pipelinePage({ id, sink: chosen }) {
   const picked = run.sinks.filter((sink) => sink.name === chosen);
   const sinks = picked.length ? picked : run.sinks;
   const history = spans(run, sinks, run.step);
-  const chart = (name, field, format) => card(name, timeChart(name, history.map((span) => [clock(span.at), span[field]]), format));
+  const chart = (name, field, format) => card(name, timeChart(name, history.map((span) => [clock(span.at), span[field]]), format, zone(run.updated)));
   const choice = (name) => h("a", { href: url("pipeline", { id, sink: name }), "aria-current": name === picked[0]?.name && "true" }, name ?? "All sinks");
-  const note = (node) => (node.kind === "sink" ? node.detail : `${node.detail} ${node.kind}`.trim());
+  const nodes = run.nodes.map((node) => ({ ...node, trouble: run.sinks.find((sink) => sink.name === node.name)?.trouble }));
+  const note = (node) => (node.trouble ? sentence(node.trouble) : node.kind === "sink" ? node.detail : `${node.detail} ${node.kind}`.trim());
   return [
     heading(run.name, badge(run), whereabouts(run, run.now)),
     run.findings.map(finding),
-    card(null, graph(run.nodes, document.querySelector("main").clientWidth - 76, note)),
+    keyed("graph", card(null, graph(nodes, document.querySelector("main").clientWidth - 76, note))),
     run.sinks.length > 1 && h("nav.choices.scroll", [undefined, ...run.sinks.map((sink) => sink.name)].map(choice)),
     card(null, tiles(figures(run, sinks))),
     h("div.halves", chart("Rows a second", "rate", compact), chart("Batch time", "batchSeconds", duration)),
+    run.sources.length > 0 && card("Sources, in this run", sourceGrid(run)),
     card("Sinks, in this run", sinkGrid(run)),
     unmetRules(run),
     problems(run),
   ];
+}
+
+function sourceGrid({ sources }) {
+  const row = (source) => [source.name, count(source.read), count(source.written), count(source.rejected)];
+  return grid(["Source", ">Read", ">Written", ">Rejected"], sources.map(row), { wide: true });
 }
 
 function sinkGrid(run) {
@@ -70,7 +79,7 @@ function sinkGrid(run) {
     const table = run.nodes.find((node) => node.name === sink.name)?.table;
     const records = sink.lag_records ? `, ${counted(sink.lag_records, "record")}` : "";
     return [
-      table ? link("table", { name: table }, sink.name) : sink.name,
+      [table ? link("table", { name: table }, sink.name) : sink.name, sink.trouble && [" ", pill(sink.trouble === "failed" ? "failing" : "attention", sentence(sink.trouble))]],
       count(sink.rows),
       count(sink.batches),
       duration(sink.batch_seconds),
@@ -88,7 +97,8 @@ function unmetRules(run) {
 }
 
 function problems(run) {
-  const entry = (kind, problem) => pairs({ [`${kind}, ${ago(problem.at, run.now)}`]: [problem.message, " ", problem.remedy] });
+  const entry = (kind, problem) =>
+    keyed(`${problem.at} ${problem.message}`, h("dl.pairs", h("div", h("dt", `${kind}, ${ago(problem.at, run.now)}`), h("dd", problem.message, " ", problem.remedy))));
   // The error of a failed run is at the top already.
   const error = run.state !== "failed" && run.error && entry("Last error", run.error);
   const warnings = run.warnings.map((warning) => entry("Warning", warning)).reverse();

@@ -7,9 +7,10 @@ import { ago, bytes, count, counted, instant, sentence } from "./format.js";
 const VERDICTS = { failing: "Failing", attention: "Needs attention", healthy: "Healthy" };
 const badge = (table) => pill(table.verdict, VERDICTS[table.verdict]);
 
-export function tabs(name, current) {
-  const tab = (path, text) => h("a", { href: url(path, { name }), "aria-current": path === current && "page" }, text);
-  return h("nav.choices", tab("table", "Overview"), tab("history", "Time travel"));
+// The link to time travel names a version, so that a copy of it shows the same after any commit.
+export function tabs(name, current, version) {
+  const tab = (path, text, more) => h("a", { href: url(path, { name, ...more }), "aria-current": path === current && "page" }, text);
+  return h("nav.choices", tab("table", "Overview"), tab("history", "Time travel", { version }));
 }
 
 export function schema({ columns }) {
@@ -60,11 +61,12 @@ export async function tablesPage() {
 export async function tablePage({ name }) {
   const table = await api("table", { name });
   const { sizes, bounds, now } = table;
+  if (!sizes) return [heading(table.name, badge(table)), table.findings.map(finding)];
   const buckets = sizes.histogram.map((files, index) => [index < bounds.length ? `under ${bytes(bounds[index])}` : "larger", files]);
   const spread = sizes.partitions > 1 ? ` The files lie in ${count(sizes.partitions)} partitions.` : "";
   return [
-    heading(table.name, badge(table), `Updated ${ago(table.updated, now)} · ${table.location}`),
-    tabs(name, "table"),
+    heading(table.name, badge(table), h("span", { title: instant(table.updated) }, `Updated ${ago(table.updated, now)}`), " · ", table.location),
+    tabs(name, "table", table.version),
     table.findings.length ? table.findings.map(finding) : finding({ verdict: "healthy", problem: "Nothing needs doing." }),
     card(null, tiles({ Rows: count(sizes.rows), Size: bytes(sizes.bytes), Files: count(sizes.files), Version: count(table.version) })),
     h(
