@@ -133,8 +133,18 @@ def test_changed_rows_without_a_recorded_feed_are_an_error(table):
         table.source(change_data_feed=True, since_version=2).poll()
 
 
-def test_a_new_column_passes_and_a_changed_one_stops_the_stream(table):
-    source = table.source().start()
+def test_a_new_column_stops_the_stream_at_its_first_rows_and_a_restart_has_their_values(table):
+    source = table.source(since_version="latest").start()
+    append(table, 1)
+    table.append(pa.table({"id": [2], "extra": ["kept"]}), schema_evolution=True)
+    assert source.poll()["id"].to_pylist() == [1]
+    with pytest.raises(headrace.SchemaError, match="gained the column extra"):
+        source.poll()
+    assert table.source().start(source.checkpoint()).poll().to_pylist() == [{"id": 2, "extra": "kept"}]
+
+
+def test_a_new_column_can_be_ignored_and_a_changed_one_stops_the_stream(table):
+    source = table.source(on_new_column="ignore").start()
     change_schema(table, "id BIGINT, extra STRING")
     append(table, 1)
     assert drain(source) == [[1]]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from headrace.connectors.maintenance_options import MaintenanceOptions
 from headrace.connectors.options import flag, option, text, whole_number
 from headrace.connectors.sink_options import SinkOptions, property_list
+from headrace.log.interface import Log
+from headrace.operations.alter import alter, set_properties
 from headrace.operations.overwrite_schema import overwritten
 from headrace.protocol import layout, uniform
 from headrace.protocol.actions import Metadata
@@ -50,9 +52,26 @@ class DeltaSinkOptions(SinkOptions, MaintenanceOptions):
     def definition(self, schema: StructType) -> TableDefinition:
         return TableDefinition(self.stored(schema), self.partition_by, self.table_properties())
 
+    def apply(self, log: Log, schema: StructType) -> None:
+        """Get the table ready for a sink whose query has this schema."""
+        set_properties(log, self.table_properties())
+
     def evolved(self, metadata: Metadata, columns: StructType, table: str) -> Metadata:
         """Return what `schema_evolution` makes of a table that is to store these columns."""
         return evolved(metadata, columns, table)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpstreamOptions(DeltaSinkOptions):
+    """Of an evolving sink that others read. They start right after it, and must find the new columns then."""
+
+    def apply(self, log: Log, schema: StructType) -> None:
+        super().apply(log, schema)
+        alter(
+            log,
+            "ADD COLUMNS",
+            lambda base: self.evolved(base.metadata, self.stored(schema, base.schema), log.name),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,6 +51,7 @@ class _Reading:
             self.pinned,
             feed=options.change_data_feed,
             skip_changes=options.skip_change_commits,
+            all_columns=options.on_new_column == "stop",
             bounded=options.bounded,
             limits=Limits(options.max_files_per_trigger or float("inf"), most_bytes, options.whole_commits),
         )

@@ -32,6 +32,7 @@ class SourceOptions:
     timestamp: int | None = option(_instant, None)
     since_version: int | str | None = option(_since, None)
     skip_change_commits: bool = option(flag, False)
+    on_new_column: str = option(one_of("stop", "ignore"), "stop")
     poll_interval: timedelta = option(duration, timedelta(0))
 
     change_data_feed = False

@@ -1,5 +1,6 @@
 """What a commit did to a table's rows: the rows that it appended, or its change feed."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import unquote
@@ -12,15 +13,19 @@ from headrace.log.snapshot import Snapshot
 from headrace.protocol.actions import AddCdcFile, AddFile, Metadata, Protocol, RemoveFile
 from headrace.protocol.definition import CHANGE_COLUMNS
 from headrace.protocol.features import check_readable
-from headrace.protocol.layout import CHANGE_DATA_FEED, is_enabled
+from headrace.protocol.layout import CHANGE_DATA_FEED, is_enabled, layout_of
+from headrace.protocol.schema import StructType, nested_fields
 
 
 class CommitReader:
     """Turns commits into pieces that can be read in the schema of the snapshot `pinned`."""
 
-    def __init__(self, pinned: Snapshot, *, feed: bool, skip_changes: bool = False) -> None:
+    def __init__(
+        self, pinned: Snapshot, *, feed: bool, skip_changes: bool = False, all_columns: bool = False
+    ) -> None:
+        """With `all_columns`, it stops at rows that may have a column which `pinned` lacks."""
         self._pinned, self._log = pinned, pinned.log
-        self._feed, self._skip_changes = feed, skip_changes
+        self._feed, self._skip_changes, self._all_columns = feed, skip_changes, all_columns
         for name in filter(pinned.schema.find, CHANGE_COLUMNS if feed else ()):
             raise SchemaError(
                 f"{pinned.log.name} has a column {name} of its own, so it can have no change feed",
@@ -32,7 +37,19 @@ class CommitReader:
         """Yield each version from `start` to `end` with its pieces, until one that cannot be read."""
         for commit in self._log.commits(start, end):
             metadata = self._metadata_at(commit)
-            yield commit.version, self._changes(commit, metadata) if self._feed else self._appended(commit)
+            pieces = self._changes(commit, metadata) if self._feed else self._appended(commit)
+            if pieces:
+                self.check_columns(commit.version, metadata)
+            yield commit.version, pieces
+
+    def check_columns(self, version: int, metadata: Metadata) -> None:
+        pinned = self._pinned
+        if (
+            self._all_columns
+            and version > pinned.version
+            and metadata.schema_string != pinned.metadata.schema_string
+        ):
+            check_no_new_column(pinned.schema, layout_of(metadata).schema, self._log.name)
 
     def check(self, version: int, metadata: Metadata) -> None:
         """Refuse a version whose files cannot be read in the pinned schema."""
@@ -123,6 +140,16 @@ class CommitReader:
                     continue
                 size, values = added.size, added.partition_values
             yield Piece(path, size, values, remove.deletion_vector, change_type="delete")
+
+
+def check_no_new_column(read: StructType, stored: StructType, table: str) -> None:
+    """Refuse to go on with the columns that a stream began with, if its table has gained one at any depth."""
+    before, after = (Counter(field.name.lower() for field in nested_fields(s)) for s in (read, stored))
+    for name in after - before:
+        raise SchemaError(
+            f"{table} has gained the column {name}, whose values this stream would leave out",
+            "Start the stream again to take the new column, or set on_new_column = 'ignore' to go on without it.",
+        )
 
 
 def change_pieces(log: Log, start: int, end: int | None) -> tuple[Snapshot, list[Piece]]:

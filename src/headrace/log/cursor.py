@@ -46,11 +46,18 @@ class Cursor:
     """With `bounded`, it ends after the snapshot. Rows have the schema of `pinned`."""
 
     def __init__(
-        self, pinned: Snapshot, *, feed: bool, skip_changes: bool, bounded: bool, limits: Limits
+        self,
+        pinned: Snapshot,
+        *,
+        feed: bool,
+        skip_changes: bool,
+        all_columns: bool,
+        bounded: bool,
+        limits: Limits,
     ) -> None:
         self._pinned, self._log = pinned, pinned.log
         self._feed, self._bounded, self._limits = feed, bounded, limits
-        self._commits = CommitReader(pinned, feed=feed, skip_changes=skip_changes)
+        self._commits = CommitReader(pinned, feed=feed, skip_changes=skip_changes, all_columns=all_columns)
         self._listed: tuple[int, list[Piece]] | None = None
 
     def begin(self, version: int, *, in_snapshot: bool) -> Position:
@@ -124,6 +131,7 @@ class Cursor:
         if self._listed is None or self._listed[0] != version:
             snapshot = self._log.snapshot(version)
             self._commits.check(version, snapshot.metadata)
+            self._commits.check_columns(version, snapshot.metadata)
             files = snapshot.files().sort_by([("modification_time", "ascending"), ("path", "ascending")])
             pieces = list(pieces_of(files))
             if self._feed:

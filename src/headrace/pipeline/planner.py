@@ -32,7 +32,13 @@ from headrace.pipeline.document import PipelineError, pointing_at
 from headrace.pipeline.expectations import Action
 from headrace.pipeline.flows import Flow, Pace, affected_by_reset, check_followable, stream_only_input
 from headrace.pipeline.graph import Graph, Motion, Reader
-from headrace.pipeline.implied_options import labelled, stopping_at_updates, taking_columns
+from headrace.pipeline.implied_options import (
+    evolving_first,
+    labelled,
+    past_new_columns,
+    stopping_at_updates,
+    taking_columns,
+)
 from headrace.pipeline.location_rules import check_locations
 from headrace.pipeline.null_groups import with_null_groups
 from headrace.pipeline.pins import Pin
@@ -118,11 +124,12 @@ def plan(
         streamed = frozenset(select.name for select in pipeline.selects if _streams_well(select, streams))
         for name, node in defined.items():
             if isinstance(node, TableSource):
-                defined[name] = stopping_at_updates(node, graph, streams)
-            elif isinstance(node, Sink):
-                defined[name] = labelled(
-                    with_null_groups(node, results[name]), hops, emptied=node.overwrites or name in renewed
+                defined[name] = past_new_columns(
+                    stopping_at_updates(node, graph, streams), graph, columns[name]
                 )
+            elif isinstance(node, Sink):
+                sink = with_null_groups(evolving_first(node, graph), results[name])
+                defined[name] = labelled(sink, hops, emptied=node.overwrites or name in renewed)
     pipeline = Pipeline.of(Graph(defined, lambda reader: graph.reads[reader.name]))
     resets = affected_by_reset(pipeline.graph, pipeline.flows, reset)
     return Plan(pipeline, store, files, topics, producers, columns, streamed, resets)

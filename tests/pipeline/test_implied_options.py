@@ -1,0 +1,39 @@
+import pyarrow as pa
+import pytest
+
+from headrace.errors import SchemaError
+
+SOURCE = "CREATE SOURCE s WITH (type = 'delta', table = 't');"
+
+
+def test_a_tables_new_column_stops_a_sink_that_takes_all_columns_and_none_of_its_values_is_lost(project):
+    table = project.lake.create_table("t", "id BIGINT")
+    table.append(pa.table({"id": [1]}))
+    some = SOURCE + "CREATE SINK some AS SELECT id * 10 AS n FROM s;"
+    with project.running(some) as until:
+        until(lambda _: project.rows("some") == [(10,)])
+        table.append(pa.table({"id": [2], "a": ["x"]}), schema_evolution=True)
+        until(lambda _: project.rows("some") == [(10,), (20,)])
+
+    every = SOURCE + "CREATE SINK every WITH (schema_evolution = true) AS SELECT * FROM s;"
+
+    def run_past_a_new_column():
+        with project.running(every) as until:
+            until(lambda _: len(project.rows("every") or ()) == 2)
+            table.append(pa.table({"id": [3], "b": ["y"]}), schema_evolution=True)
+            until(lambda _: len(project.rows("every")) == 3)
+
+    with pytest.raises(SchemaError, match="gained the column b"):
+        run_past_a_new_column()
+    project.run(every)
+    assert project.rows("every") == [(1, None, None), (2, "x", None), (3, None, "y")]
+
+
+def test_a_reader_finds_the_column_that_a_sink_of_the_same_file_has_just_gained(project):
+    project.lake.create_table("a", "id BIGINT").append(pa.table({"id": [1]}))
+    project.run(
+        "CREATE SOURCE raw (id BIGINT, note STRING) WITH (type = 'json', location = 'in');"
+        "CREATE SINK a WITH (schema_evolution = true) AS SELECT * FROM raw;"
+        "CREATE SINK b AS SELECT id, note FROM a"
+    )
+    assert project.rows("b") == [(1, None)]
