@@ -9,6 +9,7 @@ from headrace.errors import CheckpointError, SchemaError, UnsupportedFeatureErro
 from headrace.log.evolution import incompatibility
 from headrace.log.interface import Commit, Log
 from headrace.log.pieces import Piece
+from headrace.log.repairs import check_not_repair
 from headrace.log.snapshot import Snapshot
 from headrace.protocol.actions import AddCdcFile, AddFile, Metadata, Protocol, RemoveFile
 from headrace.protocol.definition import CHANGE_COLUMNS
@@ -37,6 +38,8 @@ class CommitReader:
         """Yield each version from `start` to `end` with its pieces, until one that cannot be read."""
         for commit in self._log.commits(start, end):
             metadata = self._metadata_at(commit)
+            if self._feed or not self._skip_changes:
+                check_not_repair(self._log.name, commit, feed=self._feed)
             pieces = self._changes(commit, metadata) if self._feed else self._appended(commit)
             if pieces:
                 self.check_columns(commit.version, metadata)

@@ -12,6 +12,7 @@ import msgspec
 from headrace.errors import CheckpointError, HeadraceError, VersionNotFoundError
 from headrace.log.changes import CommitReader
 from headrace.log.pieces import Piece, pieces_of
+from headrace.log.repairs import DroppedFiles
 from headrace.log.snapshot import Snapshot
 from headrace.storage.records import Record
 
@@ -58,6 +59,7 @@ class Cursor:
         self._pinned, self._log = pinned, pinned.log
         self._feed, self._bounded, self._limits = feed, bounded, limits
         self._commits = CommitReader(pinned, feed=feed, skip_changes=skip_changes, all_columns=all_columns)
+        self._dropped = DroppedFiles(pinned, feed=feed, skip_changes=skip_changes)
         self._listed: tuple[int, list[Piece]] | None = None
 
     def begin(self, version: int, *, in_snapshot: bool) -> Position:
@@ -101,6 +103,9 @@ class Cursor:
 
     def pieces(self, start: Position, end: Position) -> Iterator[Piece]:
         """Yield what lies between a position and the one that `advance` returned for it."""
+        return self._dropped.left_out(self._between(start, end))
+
+    def _between(self, start: Position, end: Position) -> Iterator[Piece]:
         if start.in_snapshot:
             yield from self._snapshot_pieces(start.version)[
                 start.index : end.index if end.in_snapshot else None
