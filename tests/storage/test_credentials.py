@@ -1,10 +1,11 @@
 import json
 import traceback
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from headrace import StorageError, UsageError
-from headrace.storage import open_store
+from headrace.storage import clients, open_store
 from tests.support.s3 import KEY, SECRET, SHARED_BUCKET
 from tests.support.stand_ins import JsonHandler, StandIn
 
@@ -112,6 +113,36 @@ def test_a_containers_role_is_used_when_there_is_no_profile(s3, monkeypatch):
     with StandIn(Role) as role:
         monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"http://127.0.0.1:{role.server_port}/role")
         open_store(f"{s3.bucket()}/t", {"aws_endpoint_url": s3.endpoint}).check()
+
+
+@pytest.mark.parametrize("chain", ["boto3", "obstore"])
+def test_a_provider_that_answers_503_while_keys_are_renewed_is_asked_again(s3, chain, monkeypatch, tmp_path):
+    failures = []
+
+    class Role(JsonHandler):
+        def do_GET(self):
+            if failures:
+                return self.answer(failures.pop(), {})
+            keys = {"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": ""}
+            # Keys that are about to expire are renewed for each request.
+            soon = datetime.now(UTC) + timedelta(minutes=1)
+            return self.answer(200, keys | {"Expiration": f"{soon:%Y-%m-%dT%H:%M:%SZ}"})
+
+    with StandIn(Role) as role:
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"http://127.0.0.1:{role.server_port}/role")
+        if chain == "obstore":
+            monkeypatch.setattr(clients, "find_spec", lambda name: None)
+            (token := tmp_path / "token").write_text("of-the-container")
+            monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(token))
+        else:
+            monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.RETRY_ATTEMPTS", 1)
+            monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
+            monkeypatch.setattr(clients, "timedelta", lambda **length: timedelta(minutes=1))
+        store = open_store(f"{s3.bucket()}/t", {"aws_endpoint_url": s3.endpoint, "aws_region": "us-east-1"})
+        store.write("a", b"1")
+        failures.append(503)
+        # A client keeps even such keys for a tenth of a second.
+        assert any(store.read("a") == b"1" and not failures for _ in range(1000))
 
 
 def test_having_no_credentials_is_said_at_once(s3):

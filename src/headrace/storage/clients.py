@@ -8,6 +8,7 @@ the caller can tell whether a conditional write that fails on its second try lan
 import base64
 import binascii
 import os
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
@@ -20,6 +21,7 @@ from obstore.store import AzureStore, GCSStore, MemoryStore, S3Store
 
 from headrace.errors import StorageError, UsageError
 from headrace.storage.credentials import StorageOptions
+from headrace.storage.store import StorageUnavailableError
 from headrace.storage.urls import ObjectUrl, is_address
 
 Client = S3Store | AzureStore | GCSStore | MemoryStore
@@ -29,6 +31,7 @@ _AWS_ROLE_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
+_SERVER_ERROR = re.compile(r"non 200 response \(?(5\d\d|429)|\((ServiceUnavailable|Throttling\w*|5\d\d)\)")
 _NO_AWS_KEYS = (
     "Give aws_access_key_id and aws_secret_access_key, as options or in the environment; or use a profile "
     "(with headrace[aws] installed) or a role; or, for a public bucket, set aws_skip_signature = true."
@@ -127,7 +130,7 @@ def _s3(bucket: ObjectUrl, settings: StorageOptions) -> _Configured:
 def _boto_chain(bucket: ObjectUrl) -> tuple[str | None, Callable[[], Any]]:
     """obstore's own chain knows roles, but no profiles and no single sign-on."""
     import boto3
-    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.exceptions import BotoCoreError, ClientError, SSOError, TokenRetrievalError
 
     try:
         session = boto3.Session()
@@ -136,10 +139,17 @@ def _boto_chain(bucket: ObjectUrl) -> tuple[str | None, Callable[[], Any]]:
             raise StorageError(f"there are no credentials for {bucket.root}", _NO_AWS_KEYS)
         found.get_frozen_credentials()
     except (BotoCoreError, ClientError) as error:
-        raise StorageError(f"AWS gave no credentials for {bucket.root}: {error}", _NO_AWS_KEYS) from None
+        kind = StorageUnavailableError if _SERVER_ERROR.search(str(error)) else StorageError
+        raise kind(f"AWS gave no credentials for {bucket.root}: {error}", _NO_AWS_KEYS) from None
 
     def current() -> dict[str, Any]:
-        keys = found.get_frozen_credentials()
+        try:
+            keys = found.get_frozen_credentials()
+        except (BotoCoreError, ClientError) as error:
+            # Only the text gets through obstore, and `failures` reads it as it does obstore's own.
+            refused = isinstance(error, ClientError | SSOError | TokenRetrievalError)
+            status = 503 if _SERVER_ERROR.search(str(error)) else 401 if refused else None
+            raise OSError(f"token request, status code: {status}") from None
         return {
             "access_key_id": keys.access_key,
             "secret_access_key": keys.secret_key,

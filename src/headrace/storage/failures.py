@@ -44,15 +44,21 @@ class NotOfferedError(StorageError):
     """The store does not implement the request."""
 
 
-def explain(error: Exception, doing: str, url: ObjectUrl, settings: Mapping[str, str]) -> StorageError:
+def explain(
+    error: Exception, doing: str, url: ObjectUrl, settings: Mapping[str, str], *, renewing: bool = False
+) -> StorageError:
+    """`renewing` says that these settings have given credentials before."""
     text = str(error)
     answer, named = _STATUS.search(text), _CODE.search(text)
     status, code = int(answer[1]) if answer else 0, named[1] if named else ""
     said = f"cannot {doing}: the store answered {status} {code or (answer[2].strip() if answer else '')}"
     credentials, endpoint = _CREDENTIALS.get(url.provider), _ENDPOINTS.get(url.provider, "")
+    is_passing = code in _PASSING or status in (408, 429) or status >= 500
 
     if _NO_TOKEN.search(text.partition(" - ")[0].replace(url.key, "")):
-        return StorageError(f"cannot {doing}: the provider gave no credentials", f"Check {credentials}.")
+        # A provider that has never answered is most likely not there at all.
+        kind = StorageUnavailableError if is_passing or (renewing and not status) else StorageError
+        return kind(f"cannot {doing}: the provider gave no credentials", f"Check {credentials}.")
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return StorageError(
             f"cannot {doing}: the bucket {url.bucket} does not exist",
@@ -60,7 +66,7 @@ def explain(error: Exception, doing: str, url: ObjectUrl, settings: Mapping[str,
         )
     if status == 501:
         return NotOfferedError(said)
-    if code in _PASSING or status in (408, 429) or status >= 500:
+    if is_passing:
         return StorageUnavailableError(said, "Try again later.")
     if isinstance(error, FileNotFoundError) or status == 404:
         return MissingFileError(f"cannot {doing}: there is no such file")

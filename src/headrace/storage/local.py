@@ -105,9 +105,18 @@ class LocalStore(Store):
             draft.replace(target)
 
     def create(self, path: str, content: bytes) -> bool:
+        return self._create(path, content, None)
+
+    def create_dated(self, path: str, content: bytes, modified: int) -> bool:
+        return self._create(path, content, modified)
+
+    def _create(self, path: str, content: bytes, modified: int | None) -> bool:
         with self._using("write", path) as target, _draft_of(target) as draft:
             with draft.open("wb") as file:
                 file.write(content)
+                if modified is not None:
+                    file.flush()
+                    os.utime(draft, ns=(modified * 1_000_000,) * 2)
                 _flush(file)
             try:
                 target.hardlink_to(draft)

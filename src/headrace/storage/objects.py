@@ -42,6 +42,7 @@ _PART = 16 * 2**20
 _PAGE = 1000
 
 _honours_conditions: dict[tuple[str, StorageOptions], bool] = {}
+_has_had_credentials: set[tuple[str, StorageOptions]] = set()
 
 
 class ObjectStore(Store):
@@ -100,6 +101,11 @@ class ObjectStore(Store):
             keys = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         skipped = len(_as_folder(self._key(folder)))
         return sorted({name for key in keys if (name := key[skipped:].partition("/")[0]) and name >= start})
+
+    def files(self, folder: str, start: str) -> dict[str, FileInfo]:
+        skipped = len(_as_folder(self._key(folder)))
+        found = ((meta["path"][skipped:], meta) for meta in self._beneath(folder, start[:-1]))
+        return {name: _info(meta) for name, meta in found if name >= start and "/" not in name}
 
     def walk(
         self, folder: str = "", *, enter: Callable[[str], bool] | None = None
@@ -196,12 +202,16 @@ class ObjectStore(Store):
     def _attempt(self, verb: str, path: str, send: Callable[[Client, str], T]) -> T:
         for lock in self._locks:
             lock.check()
+        bucket = (self.url.root, self.settings)
         try:
-            return send(self._client, self._key(path))
+            answer = send(self._client, self._key(path))
         except HeadraceError:
             raise
         except (BaseError, OSError, ValueError, NotImplementedError) as error:
-            raise explain(error, f"{verb} {self.locate(path)}", self.url, self.settings) from None
+            doing, renewing = f"{verb} {self.locate(path)}", bucket in _has_had_credentials
+            raise explain(error, doing, self.url, self.settings, renewing=renewing) from None
+        _has_had_credentials.add(bucket)
+        return answer
 
     def _get(self, path: str, **options: Any) -> tuple[bytes, Any]:
         def send(client: Client, key: str) -> tuple[bytes, Any]:

@@ -120,6 +120,15 @@ class Store(ABC):
         with self.writing(path) as file:
             file.write(content)
 
+    def files(self, folder: str, start: str) -> dict[str, FileInfo]:
+        """Return by name, in order, the files of a folder that sort at or after `start`."""
+        found = ((path.removeprefix(f"{folder}/"), file) for path, file in self.walk(folder))
+        return dict(sorted((name, file) for name, file in found if name >= start and "/" not in name))
+
+    def create_dated(self, path: str, content: bytes, modified: int) -> bool:
+        """Do `create`, and give the file this time where that is the writer's to choose."""
+        return self.create(path, content)
+
     def write_transient(self, path: str, content: bytes) -> None:
         """Write a file that need not survive a power cut."""
         self.write(path, content)
