@@ -14,6 +14,8 @@ class S3Proxy(StandIn):
         super().__init__(_Relay)
         self.s3, self.requests, self.faults = s3, [], []
         self.ignores_conditions = False
+        self.outage = None
+        """While this is a text, every request that holds it gets a 503."""
         self.options = s3.options | {"aws_endpoint_url": f"http://127.0.0.1:{self.server_port}"}
 
     def __exit__(self, *exception):
@@ -26,6 +28,10 @@ class S3Proxy(StandIn):
 
     def lose_request(self, *, to="", times=1):
         self.faults += [(to, "request")] * times
+
+    def before(self, act, *, to):
+        """Hold a request until `act` has returned."""
+        self.faults.append((to, act))
 
     def lose_reply(self, *, to=""):
         self.faults.append((to, "reply"))
@@ -43,6 +49,11 @@ class _Relay(JsonHandler):
         if fault:
             proxy.faults.remove(fault)
         what = fault and fault[1]
+        if callable(what):
+            what()
+            what = None
+        if proxy.outage is not None and proxy.outage in line:
+            what = (503, b"<Error><Code>ServiceUnavailable</Code></Error>")
         if isinstance(what, tuple):
             return self.reply(*what, {"Content-Length": len(what[1])})
         answer = None if what == "request" else self.forward(body)

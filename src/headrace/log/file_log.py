@@ -22,6 +22,7 @@ from headrace.log.commit import stamp
 from headrace.log.interface import Commit, Decide, Log, Outcome
 from headrace.log.leases import Lease
 from headrace.log.listing import Listing, from_checkpoint, from_known, last_checkpoint, list_log
+from headrace.log.overwrites import OwnCommits
 from headrace.log.replay import ReplayedSnapshot, state_actions
 from headrace.log.snapshot import Snapshot
 from headrace.protocol.actions import CommitInfo
@@ -35,6 +36,7 @@ from headrace.protocol.commits import (
 from headrace.protocol.definition import TableDefinition
 from headrace.protocol.features import uses_commit_timestamps
 from headrace.storage.store import FileInfo, MissingFileError, Store, WriteUnconfirmedError
+from headrace.units import now_millis
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +70,7 @@ class FileLog(Log):
         self._due: Callable[[], ReplayedSnapshot] | None = None
         # The checkpoint at which the log was last seen to begin, and one of its files.
         self._earliest: tuple[int, str] | None = None
+        self._own = OwnCommits(store) if store.location.startswith("s3://") else None
 
     def exists(self) -> bool:
         return self._recent().latest >= 0
@@ -155,13 +158,16 @@ class FileLog(Log):
         # Without a lease, the next version could be written by another, expire, and so seem free to us.
         with Lease(self.store):
             head = self.snapshot()
+            if self._own:
+                with self._lock:
+                    self._own.check(head)
             [commit] = decide([head])
             if commit is None:
                 return Outcome.LANDED
             failpoint("filelog.decided")
             content = serialize_commit(commit.actions)
             try:
-                if not self.store.create(commit_path(commit.version), content):
+                if not self._write(commit, content):
                     return Outcome.LOST
             except WriteUnconfirmedError:
                 self._on_commit(self, None)
@@ -182,12 +188,21 @@ class FileLog(Log):
             self._due, self._known = None if self._due is due else self._due, None
         return snapshot.version
 
+    def _write(self, commit: Commit, content: bytes) -> bool:
+        if commit.millis > now_millis():
+            # The clock has been put back. A commit may be timed by its file, which must not go back with it.
+            return self.store.create_dated(commit_path(commit.version), content, commit.millis)
+        return self.store.create(commit_path(commit.version), content)
+
     def _remember(self, before: ReplayedSnapshot, content: bytes) -> None:
         """Advance the known snapshot by our own commit, which spares listing it and reading it back."""
         version = before.version + 1
         # The commit has landed, so nothing may be raised.
         with suppress(Exception), self._lock:
-            if self._known and self._known[0] is before and (file := self.store.stat(commit_path(version))):
+            file = self.store.stat(commit_path(version))
+            if self._own:
+                self._own.add(before, content, file)
+            if self._known and self._known[0] is before and file and file.size == len(content):
                 commit = Commit(version, file.modified, parse_commit(content, self.name))
                 self._known = before.advanced([commit]), file
 
@@ -226,7 +241,7 @@ class FileLog(Log):
             return None
         if version == known.version:
             return known
-        listing = from_known(self.store, known.version)
+        listing = self._own.listing(known.version) if self._own else from_known(self.store, known.version)
         wanted = listing.latest if version is None else version
         if not known.version <= wanted <= listing.latest or any(
             known.version < newer <= wanted for newer in listing.checkpoints

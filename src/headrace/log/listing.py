@@ -26,7 +26,10 @@ class Listing:
 
 
 def list_log(store: Store, start: int = 0) -> Listing:
-    names = store.names(LOG_FOLDER, f"{start:020d}")
+    return listing_of(store.names(LOG_FOLDER, f"{start:020d}"))
+
+
+def listing_of(names: list[str]) -> Listing:
     versions = [version for version in map(commit_file_version, names) if version is not None]
     return Listing(versions, complete_checkpoints(name for name in names if ".checkpoint." in name))
 

@@ -1,0 +1,91 @@
+"""Notice that another engine has overwritten a commit of ours to a path table on S3.
+
+delta-spark looks whether a commit file exists, and then writes it with no condition. So it can replace one that we
+wrote in between, and have acknowledged. A handle therefore watches its last commits, in the listing that it makes
+anyway. A loss is recorded in the table's folder, so that a restart does not go on as if nothing had happened.
+"""
+
+import hashlib
+from contextlib import suppress
+from typing import NamedTuple
+
+from headrace.errors import CorruptTableError
+from headrace.log.listing import Listing, listing_of
+from headrace.log.snapshot import Snapshot
+from headrace.protocol.commits import LOG_FOLDER, commit_file_name
+from headrace.storage.store import FileInfo, MissingFileError, Store
+
+RECORD = "_headrace/overwritten_commits"
+
+# A commit is watched until this many have followed it.
+_WATCHED = 100
+
+
+class OverwrittenCommitError(CorruptTableError):
+    """A commit that was acknowledged is no longer in the log."""
+
+
+class _Own(NamedTuple):
+    table_id: str
+    digest: bytes
+    stamp: str | None
+    """That of the file, when it was last known to be ours."""
+
+
+class OwnCommits:
+    """One handle's recent commits. The handle's lock guards it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._watched: dict[int, _Own] = {}
+        self._lost: dict[int, str] = {}
+        self._has_no_record = self._is_checked = False
+
+    def add(self, head: Snapshot, content: bytes, file: FileInfo | None) -> None:
+        """Watch the commit after `head`. `file` is what was found just after it was written."""
+        stamp = file.stamp if file and file.size == len(content) else None
+        self._watched[head.version + 1] = _Own(head.metadata.id, hashlib.sha256(content).digest(), stamp)
+        self._is_checked = False
+
+    def listing(self, start: int) -> Listing:
+        """List the log from a version on, and compare the watched commits in passing."""
+        files = self._store.files(LOG_FOLDER, f"{min([start, *self._watched]):020d}")
+        for version, own in list(self._watched.items()):
+            file = files.get(commit_file_name(version))
+            if file is None or version < start - _WATCHED:
+                del self._watched[version]
+            if file and file.stamp != own.stamp:
+                self._compare(version, own, file)
+        self._is_checked = True
+        return listing_of([name for name in files if name >= f"{start:020d}"])
+
+    def check(self, head: Snapshot) -> None:
+        """Refuse to build on a log that has lost a commit, until somebody has deleted the record of that."""
+        if self._watched and not self._is_checked:
+            self.listing(head.version)
+        # A table that was replaced as a whole has lost nothing.
+        if lost := [str(version) for version, table_id in self._lost.items() if table_id == head.metadata.id]:
+            self._store.write(RECORD, ", ".join(lost).encode())
+            self._has_no_record = False
+        self._lost.clear()
+        if not self._has_no_record:
+            with suppress(MissingFileError):
+                raise self._refusal(self._store.read(RECORD).decode(errors="replace"))
+            self._has_no_record = True
+
+    def _compare(self, version: int, own: _Own, file: FileInfo) -> None:
+        with suppress(MissingFileError):
+            content = self._store.read(f"{LOG_FOLDER}/{commit_file_name(version)}")
+            if hashlib.sha256(content).digest() != own.digest:
+                self._lost[version] = own.table_id
+                self._watched.pop(version, None)
+            elif version in self._watched:
+                self._watched[version] = own._replace(stamp=file.stamp)
+
+    def _refusal(self, versions: str) -> OverwrittenCommitError:
+        return OverwrittenCommitError(
+            f"another engine has overwritten version {versions} of {self._store.location}, which Headrace had "
+            "committed, so that write is lost",
+            "Stop that engine's writes to the table. Then delete "
+            f"{self._store.locate(RECORD)}, and write the lost rows again: for a sink, with --reset.",
+        )
