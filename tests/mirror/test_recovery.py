@@ -60,7 +60,7 @@ def test_a_restored_catalog_neither_commits_nor_repairs_until_it_imports_again(h
         for _ in range(2):
             with pytest.raises(headrace.CorruptTableError, match="old backup or a copy"):
                 restored.table("t").append(ids(-1))
-        with pytest.raises(headrace.CorruptTableError, match="force=True"):
+        with pytest.raises(headrace.CorruptTableError, match="headrace repair t"):
             restored.mirrors.verify(repair=True)
         restored.drop_table("t", force=True)
         assert restored.import_table(source, "t").state == ("managed" if since == "commits" else "following")

@@ -4,7 +4,6 @@ Only a catalog writes to a fenced table, and only its RELEASE lets others in. So
 commit of Headrace's that the catalog lacks. Somebody was told that it landed, and it must not be overwritten.
 """
 
-import shlex
 from collections.abc import Iterable
 from urllib.parse import unquote
 
@@ -146,6 +145,6 @@ def _forked(row: TableRow, version: int) -> CatalogBehindError:
 def _behind(row: TableRow, evidence: str) -> CatalogBehindError:
     return CatalogBehindError(
         f"{evidence} that this catalog lacks, so the catalog is an old backup or a copy",
-        f"Use the current catalog. If this is the only one, call `drop_table({row.name!r}, force=True)` on "
-        f"it, and run `headrace import {shlex.quote(row.location)} {row.name}`.",
+        "Use the current catalog. If this is the only one, stop the table's writers, those of any other copy "
+        f"too, and run `headrace repair {row.name}`.",
     )
