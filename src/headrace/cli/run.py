@@ -1,9 +1,10 @@
 """`headrace run`."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -23,6 +24,7 @@ from headrace.cli.listening import (
 from headrace.cli.options import PipelineArgument, VariablesOption, pairs
 from headrace.cli.output import Output, note
 from headrace.cli.signals import stop_on_signal
+from headrace.units import parse_duration
 
 if TYPE_CHECKING:
     from headrace.cli.progress import SinkTotals
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 # An idle stream lists its sources this often. At Spark's 10 ms, waiting takes most of a core.
 _CONF = {"spark.sql.streaming.pollingDelay": "100ms"}
+_ONCE_OUTAGE_TIMEOUT = 60.0
 
 
 def run(
@@ -47,6 +50,13 @@ def run(
         str | None,
         typer.Option("--name", metavar="NAME", help="Its name in status and metrics."),
     ] = None,
+    outage_timeout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Give up on a catalog, store or broker that is away for so long. Default: never; with --once, 1m.",
+        ),
+    ] = None,
     metrics_port: MetricsPortOption = None,
     metrics_host: HostOption = LOOPBACK,
     token: TokenOption = None,
@@ -57,8 +67,17 @@ def run(
 
     pipeline = Pipeline.load(file, {**os.environ, **pairs("--var", var)})
     served = partial(metrics_served, port=metrics_port, host=metrics_host, token=token, names=allow_host)
+    timeout = None if outage_timeout is None else parse_duration(outage_timeout).total_seconds()
     totals = run_pipeline(
-        pipeline, home, output, launch, once=once, reset=reset or (), name=name, served=served
+        pipeline,
+        home,
+        output,
+        launch,
+        once=once,
+        reset=reset or (),
+        name=name,
+        served=served,
+        outage_timeout=timeout,
     )
     # The results of SELECTs have standard output to themselves.
     if not pipeline.selects:
@@ -81,26 +100,47 @@ def run_pipeline(
     reset: Sequence[str] = (),
     name: str | None = None,
     served: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    outage_timeout: float | None = None,
 ) -> dict[str, "SinkTotals"]:
     """`served` is given the pipeline's name, and lasts as long as the run."""
     from headrace.cli.progress import Progress
     from headrace.monitor.publisher import Publisher
     from headrace.pipeline import runner
-    from headrace.pipeline.planner import plan
+    from headrace.pipeline.planner import Plan, plan
+    from headrace.pipeline.run.outages import Outages, StoppedWaitingError
     from headrace.storage.locations import open_store
 
     progress, stop = Progress(output), threading.Event()
     publisher = Publisher(name, pipeline, open_store(home.checkpoints), progress)
+    if outage_timeout is None:
+        outage_timeout = _ONCE_OUTAGE_TIMEOUT if once else math.inf
+    outages = Outages(publisher, stop, outage_timeout)
+
+    def planned() -> Plan:
+        with home.catalog() as catalog:
+            return plan(spark, pipeline, catalog, home.checkpoints, reset)
+
     with served(publisher.name), publisher.publishing(stop):
         note("Starting Spark.")
         spark = replace(launch, conf={**_CONF, **launch.conf}).session(pipeline.packages)
-        with home.catalog() as catalog:
-            checked = plan(spark, pipeline, catalog, home.checkpoints, reset)
-        with stop_on_signal(stop=stop), home.catalog(create=bool(pipeline.flows)) as catalog:
+        checked = outages.outlasting(planned)
+        with stop_on_signal(stop=stop), suppress(StoppedWaitingError), ExitStack() as opened:
+            catalog = outages.outlasting(
+                lambda: opened.enter_context(home.catalog(create=bool(pipeline.flows)))
+            )
             if not once:
                 note("Running. Press Ctrl-C to stop.")
             with progress.shown(live=not pipeline.selects):
-                runner.run(spark, checked, catalog, publisher, once=once, stop=stop, follow=publisher.follow)
+                runner.run(
+                    spark,
+                    checked,
+                    catalog,
+                    publisher,
+                    once=once,
+                    stop=stop,
+                    follow=publisher.follow,
+                    outage_timeout=outage_timeout,
+                )
     if stop.is_set():
         note("Stopped. The next run goes on from here.")
     return progress.totals

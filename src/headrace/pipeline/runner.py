@@ -1,18 +1,21 @@
 """Run a plan: until it has processed what is there, or until it is told to stop.
 
-Every sink's locks are taken and its checkpoint is checked before any table changes. If one job fails, the
-others finish their batch and stop, and the error is raised.
+Every sink's locks are taken and its checkpoint is checked before any table changes. A job waits for an outage
+to pass. If one fails otherwise, the others finish their batch and stop, and the error is raised.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from pyspark.sql import SparkSession
 from pyspark.sql.streaming.query import StreamingQuery
 
 from headrace.api.catalog import Catalog
 from headrace.errors import HeadraceError
+from headrace.mirror.watching import following_other_writers
+from headrace.pipeline.definitions import SelectDefinition
 from headrace.pipeline.document import PipelineError
 from headrace.pipeline.flow_job import FlowJob
 from headrace.pipeline.flows import Flow, Pace
@@ -20,6 +23,7 @@ from headrace.pipeline.graph import Motion
 from headrace.pipeline.jobs import Context, Job, Observer
 from headrace.pipeline.pins import Pin
 from headrace.pipeline.planner import Plan
+from headrace.pipeline.run.outages import Outages, RestartingJob, StoppedWaitingError
 from headrace.pipeline.selects import select_job
 from headrace.pipeline.settings import FilesSource, RejectsSink
 from headrace.pipeline.tables import Tables
@@ -40,24 +44,31 @@ def run(
     once: bool,
     stop: threading.Event | None = None,
     follow: Follow = lambda sinks, query: None,
+    outage_timeout: float | None = None,
 ) -> None:
-    with Tables(catalog) as tables, ExitStack() as running:
-        _Runner(Context(spark, plan, tables, observer), stop or threading.Event(), running, follow).run(once)
+    """`outage_timeout` is in seconds. By default a run `once` does not wait, and any other never gives up."""
+    if outage_timeout is None:
+        outage_timeout = 0 if once else math.inf
+    outages = Outages(observer, stop or threading.Event(), outage_timeout)
+    with Tables(catalog) as tables, ExitStack() as running, suppress(StoppedWaitingError):
+        if not once:
+            imported = outages.outlasting(catalog.mirrors.followed_locations)
+            running.enter_context(following_other_writers(lambda: [*tables.path_locations(), *imported]))
+        _Runner(Context(spark, plan, tables, observer), outages, running, follow).run(once)
 
 
 class _Runner:
-    def __init__(self, context: Context, stop: threading.Event, running: ExitStack, follow: Follow) -> None:
-        self._context, self._plan, self._stop, self._running = context, context.plan, stop, running
+    def __init__(self, context: Context, outages: Outages, running: ExitStack, follow: Follow) -> None:
+        self._context, self._plan, self._running = context, context.plan, running
+        self._outages, self._stop = outages, outages.stop
         self._flows, self._follow = context.plan.pipeline.flows, follow
 
     def run(self, once: bool) -> None:
         jobs = {flow.name: self._flow_job(flow) for flow in self._flows}
-        self._prepare(jobs)
+        self._outages.outlasting(lambda: self._prepare({name: each.job for name, each in jobs.items()}))
         for flow in self._flows if once else self._needed_first():
             self._run_together([jobs.pop(flow.name)], once=True)
-        selects = [select_job(self._context, select, once=once) for select in self._plan.pipeline.selects]
-        for select in selects:
-            self._running.callback(select.stop)
+        selects = [self._select_job(select, once) for select in self._plan.pipeline.selects]
         if once:
             for select in selects:
                 self._run_together([select], once=True)
@@ -65,11 +76,26 @@ class _Runner:
         lasting = [jobs.get(f.name) or self._flow_job(f) for f in self._flows if f.pace is not Pace.ONCE]
         self._run_together([*lasting, *selects], once=False)
 
-    def _flow_job(self, flow: Flow) -> FlowJob:
-        job = FlowJob(self._context, flow)
-        self._running.callback(job.stop)
-        self._follow(flow.names, lambda: job.stream.query)
-        return job
+    def _flow_job(self, flow: Flow) -> RestartingJob[FlowJob]:
+        lasting = self._outages.outlasting(
+            lambda: RestartingJob(
+                lambda: FlowJob(self._context, flow), flow.names, self._outages, _has_polled
+            )
+        )
+        self._running.callback(lasting.stop)
+        self._follow(flow.names, lambda: lasting.job.stream.query)
+        return lasting
+
+    def _select_job(self, select: SelectDefinition, once: bool) -> Job:
+        # A SELECT starts afresh, so run once it has got nowhere until it ends.
+        lasting = RestartingJob(
+            lambda: select_job(self._context, select, once=once),
+            [select.name],
+            self._outages,
+            lambda _: not once,
+        )
+        self._running.callback(lasting.stop)
+        return lasting
 
     def _prepare(self, jobs: dict[str, FlowJob]) -> None:
         resets = self._plan.resets
@@ -119,6 +145,14 @@ class _Runner:
         for job in active:
             with _naming(job):
                 job.stop()
+
+
+def _has_polled(job: FlowJob) -> bool:
+    """Say whether the query has been through a trigger, for which its sources, and with rows its sinks, must be up."""
+    query = job.stream.query
+    return query is not None and (
+        bool(query.lastProgress) or query.status["message"].startswith("Waiting for")
+    )
 
 
 @contextmanager

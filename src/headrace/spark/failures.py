@@ -20,6 +20,7 @@ from headrace.errors import (
 )
 from headrace.spark.literals import literal
 from headrace.spark.stores import without_aliases
+from headrace.storage.store import StorageUnavailableError
 
 BAD_RECORD = "[HEADRACE_BAD_RECORD] "
 """Starts the message of a `raise_error` in our own SQL."""
@@ -31,6 +32,13 @@ _OWN_COLUMN = re.compile(r"(, )?(`\w+`\.)?`_headrace_\w+`")
 _UNREADABLE = re.compile(r"\[FAILED_READ_FILE\.?(\w*)\] Encountered error while reading file (\S+)\. ")
 _DENIED = re.compile(r"AccessDeniedException: ((?:s3a|abfss?|gs)://\S+?):? ")
 _SIGNATURE = re.compile(r"\bsig=[^&\s,]+")
+# Hadoop's connectors and the clouds' clients, once their own retries have run out.
+_STORE_AWAY = re.compile(
+    r"Unable to execute HTTP request|Service: \w+, Status Code: (?:5\d\d|429)"
+    r"|s3a\.(?:AWS(?:Status500|ServiceThrottled|NoResponse|ApiCallTimeout)Exception|HttpChannelEOFException)"
+    r"|InvalidAbfsRestOperationException|Operation failed: \"[^\"]*\", (?:5\d\d|429),"
+    r"|(?:GoogleJson|Http)ResponseException: (?:5\d\d|429)"
+)
 _OR_DROP = "If it is a table's file and there is no backup, `headrace repair TABLE` drops it."
 _DATA_ERRORS = (
     "[CAST_",
@@ -96,6 +104,11 @@ def explain(error: BaseException) -> HeadraceError:
         return StorageError("Spark cannot write: no space left on device", "Free some and run again.")
     if "OutOfMemoryError" in text:
         return SparkError("Spark ran out of memory", "Raise spark.driver.memory, or take smaller batches.")
+    bad_data = next((m for m in reversed(messages) if m.startswith(_DATA_ERRORS)), None)
+    if not bad_data and _STORE_AWAY.search(text) and "PKIX" not in text:
+        return StorageUnavailableError(
+            f"Spark cannot reach the store: {cause}", "Check the network, and try again."
+        )
     if unreadable := _UNREADABLE.search(text):
         file = unquote(unreadable[2]).removeprefix("file://")
         if unreadable[1] == "FILE_NOT_EXIST":
@@ -106,8 +119,8 @@ def explain(error: BaseException) -> HeadraceError:
         if "MALFORMED_" in text or "MISMATCH" in unreadable[1]:
             return BadRecordError(problem, remedy)
         return CorruptTableError(problem, f"{remedy} {_OR_DROP}")
-    if found := next((m for m in reversed(messages) if m.startswith(_DATA_ERRORS)), None):
-        return BadRecordError(_SQLSTATE.sub("", found))
+    if bad_data:
+        return BadRecordError(_SQLSTATE.sub("", bad_data))
     return SparkError(f"Spark failed: {cause}", "Run with --verbose for the whole trace.")
 
 
