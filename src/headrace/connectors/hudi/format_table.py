@@ -39,6 +39,7 @@ from headrace.errors import (
     SchemaError,
     SinkBusyError,
     SparkError,
+    UnavailableError,
     UnsupportedFeatureError,
     UsageError,
 )
@@ -50,6 +51,7 @@ from headrace.spark.write import schema_of
 from headrace.storage.locations import open_store
 from headrace.storage.records import Record, decode_record
 from headrace.storage.store import MissingFileError, Store
+from headrace.units import now_millis
 
 if TYPE_CHECKING:
     from headrace.connectors.epoch_sink import TwoPhaseOptions
@@ -212,6 +214,7 @@ class HudiFormatTable(FormatTable):
         state: State,
         more: Mapping[str, str] | None = None,
     ) -> Written:
+        _check_clock(table)
         state = replace_fields(state, commit=uuid.uuid4().hex)
         settings = {**runtime.write_settings(table, options), **(more or {}), STATE_KEY: state.to_json()}
         failure: HeadraceError | None = None
@@ -251,6 +254,17 @@ class HudiFormatTable(FormatTable):
                     time.sleep(0.05)
             with explained():
                 yield
+
+
+def _check_clock(table: HudiTable) -> None:
+    """Hudi orders commits by the clock. One that sorted before the last would be missed, and written again."""
+    latest = table.timeline.latest()
+    if latest and latest.completed > table.time_text(now_millis()):
+        raise UnavailableError(
+            f"the last commit of the Hudi table {table.location} completed at {latest.completed}, "
+            "which this machine's clock has not reached",
+            "Correct the clock. If it is the commit's time that is wrong, write to a new location.",
+        )
 
 
 def _converted(rows: DataFrame, given: StructType, layout: Layout) -> DataFrame:

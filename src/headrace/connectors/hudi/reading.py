@@ -26,6 +26,8 @@ def rows_at(spark: SparkSession, table: HudiTable, version: int) -> DataFrame:
     if table.version < 8 and str(version) == table.last_commit():
         return load(spark, table, {"as.of.instant": str(version)})
     instant, later = _from(table, version)
+    if not table.has_commit_times:
+        return _exactly_as_of(spark, table, instant, later)
     if table.timeline.retains(instant):
         rows = _as_of(spark, table, instant)
     elif any(table.timeline.commit(each).changes for each in later):
@@ -53,6 +55,8 @@ def advance(table: HudiTable, after: int, until: int, options: NativeSourceOptio
     for commit in map(table.timeline.commit, _between(table, after, until)):
         if _delivers(commit, options):
             has_rows |= commit.writes
+            if has_rows and not table.has_commit_times:
+                raise _without_commit_times(table, f"the rows of the commit {commit.instant.requested}")
         elif has_rows:
             break
         elif not options.skip_change_commits:
@@ -135,9 +139,32 @@ def _between(table: HudiTable, after: int, until: int) -> list[Instant]:
 
 
 def _as_of(spark: SparkSession, table: HudiTable, instant: Instant) -> DataFrame:
-    # Hudi travels by the times at which commits began.
-    begun = (each.requested for each in table.timeline.active() if each <= instant)
-    return load(spark, table, {"as.of.instant": max(begun, default=instant.requested)})
+    return load(spark, table, {"as.of.instant": _last_begun(table, instant)})
+
+
+def _last_begun(table: HudiTable, instant: Instant) -> str:
+    """Hudi travels by the times at which commits began."""
+    return max([instant.requested, *(each.requested for each in table.timeline.active() if each <= instant)])
+
+
+def _exactly_as_of(
+    spark: SparkSession, table: HudiTable, instant: Instant, later: Sequence[Instant]
+) -> DataFrame:
+    """Where rows do not name their commits, Hudi's own time travel must give just those of this one."""
+    if not table.timeline.retains(instant):
+        raise _cleaned(table, instant, "Read a later version, and have its writer retain more.")
+    begun = _last_begun(table, instant)
+    if any(each.requested <= begun for each in later):
+        raise _without_commit_times(table, f"the rows at the commit {instant.requested}")
+    return _as_of(spark, table, instant)
+
+
+def _without_commit_times(table: HudiTable, rows: str) -> UnsupportedFeatureError:
+    return UnsupportedFeatureError(
+        f"{rows} of the Hudi table {table.location} cannot be told from the others, "
+        "because it has hoodie.populate.meta.fields = false",
+        "Read its current rows: with mode = 'batch', or with refresh = 'full' on the sink.",
+    )
 
 
 def _written_by(instants: Iterable[Instant]) -> str:

@@ -87,6 +87,11 @@ class HudiTable:
         return self._listed("hoodie.table.metadata.partitions")
 
     @property
+    def has_commit_times(self) -> bool:
+        """Whether each row names its commit, in `_hoodie_commit_time`."""
+        return self.properties.get("hoodie.populate.meta.fields", "true").lower() == "true"
+
+    @property
     def timeline(self) -> Timeline:
         self.check_version()
         folder = self.properties.get("hoodie.timeline.path", "timeline")

@@ -1,22 +1,25 @@
 """A Hudi table's timeline, read from its files: which commits are complete, and what each did.
 
 A commit is named by the time at which it was requested, and ordered by the time at which it completed. Hudi
-moves old commits from the active timeline into an archive, and a search here goes on into that. This is
-the layout of table versions 8 and 9. Nothing here writes, and nothing needs Spark.
+moves old commits from the active timeline into an archive in the order of their requests, so an archived commit
+may have completed after an active one. This is the layout of table versions 8 and 9. Nothing here writes, and
+nothing needs Spark.
 """
 
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import fastavro
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from headrace.errors import CorruptTableError
+from headrace.storage.locations import open_store
 from headrace.storage.store import MissingFileError, Store
 
 _COMPLETED = re.compile(r"(\d+)_(\d+)\.([a-z]+)")
@@ -65,7 +68,7 @@ class Timeline:
         self._store, self._folder, self._archive = store, folder, f"{folder}/{archive}"
 
     def latest(self) -> Instant | None:
-        return max(self.active(), default=None)
+        return next(self._newest_first(_WRITES), None)
 
     def active(self, actions: tuple[str, ...] = _WRITES) -> list[Instant]:
         """Return the completed instants that are not archived, oldest first."""
@@ -74,22 +77,19 @@ class Timeline:
 
     def since(self, completed: str) -> list[Instant]:
         """Return the commits that completed at or after a time, archived or not, oldest first."""
-        # Hudi archives an instant before it deletes its file, so this order of looking misses none.
-        active = {instant for instant in self.active() if instant.completed >= completed}
-        return sorted(active.union(self._archived(_WRITES, since=completed)))
+        return list(self._newest_first(_WRITES, since=completed))[::-1]
 
     def at(self, time: str) -> Instant | None:
         """Return the last commit that had completed by a time."""
-        instants = itertools.chain(reversed(self.active()), self._archived(_WRITES))
-        return next((instant for instant in instants if instant.completed <= time), None)
+        return next((instant for instant in self._newest_first(_WRITES) if instant.completed <= time), None)
 
     def last_with(self, key: str) -> Commit | None:
-        """Return the newest write whose extra metadata has a key. The archive is opened only on need.
+        """Return the newest write whose extra metadata has a key.
 
         A service may copy the metadata of the write that planned it, and complete after later writes.
         """
-        instants = itertools.chain(reversed(self.active()), self._archived(_WRITES, containing=key))
-        return next((c for c in map(self.commit, instants) if key in c.extra and not c.service), None)
+        commits = map(self.commit, self._newest_first(_WRITES, containing=key))
+        return next((commit for commit in commits if key in commit.extra and not commit.service), None)
 
     def path(self, instant: Instant) -> str:
         return f"{self._folder}/{instant.requested}_{instant.completed}.{instant.action}"
@@ -133,7 +133,7 @@ class Timeline:
             try:
                 content = self._store.read(path)
             except MissingFileError:
-                moved = (i for i in self._archived((instant.action,), instant.completed) if i == instant)
+                moved = (i for i in self._newest_first((instant.action,), instant.completed) if i == instant)
                 if (content := next(moved, instant).archived) is None:
                     raise
         try:
@@ -144,40 +144,56 @@ class Timeline:
             ) from error
         return dict(record)
 
-    def _archived(self, actions: tuple[str, ...], since: str = "", containing: str = "") -> Iterator[Instant]:
-        """Yield archived instants, newest first."""
-        for name in sorted(self._archive_files(), key=_last_completed, reverse=True):
-            if _last_completed(name) < since:
-                return
-            with self._store.open(f"{self._archive}/{name}") as file:
-                found = [
-                    Instant(row["completionTime"], row["instantTime"], row["action"], row["metadata"] or b"")
-                    for batch in pq.ParquetFile(file).iter_batches(100)
-                    for row in batch.to_pylist()
-                    if row["action"] in actions
-                    and row["completionTime"] >= since
-                    and containing.encode() in (row["metadata"] or b"")
-                ]
-            yield from sorted(found, reverse=True)
+    def _newest_first(
+        self, actions: tuple[str, ...], since: str = "", containing: str = ""
+    ) -> Iterator[Instant]:
+        """Yield completed instants. An archive file is opened only once it may hold the next of them.
 
-    def _archive_files(self) -> list[str]:
+        Of the archived ones, only those come whose content has the text `containing`.
+        """
+        # Hudi archives an instant before it deletes its file, so this order of looking misses none.
+        found = [instant for instant in self.active(actions) if instant.completed >= since]
+        for last, name in sorted(self._archive_files(), reverse=True):
+            if last < since:
+                break
+            while found and found[-1].completed > last:
+                yield found.pop()
+            found = sorted({*found, *self._archived(name, actions, since, containing)})
+        yield from reversed(found)
+
+    def _archived(self, name: str, actions: tuple[str, ...], since: str, containing: str) -> list[Instant]:
+        with self._store.open(f"{self._archive}/{name}") as file:
+            return [
+                Instant(row["completionTime"], row["instantTime"], row["action"], row["metadata"] or b"")
+                for batch in pq.ParquetFile(file).iter_batches(100)
+                for row in batch.to_pylist()
+                if row["action"] in actions
+                and row["completionTime"] >= since
+                and containing.encode() in (row["metadata"] or b"")
+            ]
+
+    def _archive_files(self) -> list[tuple[str, str]]:
+        """Return the time at which the last instant in each file completed, and the file's name."""
         try:
             current = int(self._store.read(f"{self._archive}/_version_"))
         except (MissingFileError, ValueError):
             # Hudi replaces that file in two steps, once the newest manifest is whole.
-            names = (re.fullmatch(r"manifest_(\d+)", name) for name in self._store.names(self._archive))
-            current = max((int(name[1]) for name in names if name), default=0)
+            matches = (re.fullmatch(r"manifest_(\d+)", name) for name in self._store.names(self._archive))
+            current = max((int(match[1]) for match in matches if match), default=0)
         if not current:
             return []
         manifest = f"{self._archive}/manifest_{current}"
         try:
-            return [file["fileName"] for file in json.loads(self._store.read(manifest))["files"]]
+            names = [file["fileName"] for file in json.loads(self._store.read(manifest))["files"]]
         except (ValueError, KeyError, TypeError) as error:
             raise CorruptTableError(
                 f"{self._store.locate(manifest)} is damaged: {error!r}", "Restore it from a backup."
             ) from error
+        return [(_last_completed(self._store.location, f"{self._archive}/{name}"), name) for name in names]
 
 
-def _last_completed(archive_file: str) -> str:
-    """An archive file is named FIRSTREQUESTED_LASTCOMPLETED_LEVEL.parquet."""
-    return archive_file.split("_")[1]
+@lru_cache(maxsize=4096)
+def _last_completed(table: str, archive_file: str) -> str:
+    """An archive file never changes. Its name does not tell, for that holds the times of requests."""
+    with open_store(table).open(archive_file) as file:
+        return str(pc.max(pq.ParquetFile(file).read(["completionTime"])["completionTime"]).as_py() or "")

@@ -9,6 +9,7 @@ from pyspark.errors import PySparkException
 
 from headrace.connectors.iceberg.options import IcebergSinkOptions
 from headrace.connectors.iceberg.partitioning import Term
+from headrace.connectors.iceberg.properties import FORMAT_VERSION, check_properties_fit
 from headrace.connectors.iceberg.runtime import Description, Runtime
 from headrace.errors import OptionError, SchemaError, TableExistsError, did_you_mean
 from headrace.protocol.fit import check_fits
@@ -26,7 +27,6 @@ from headrace.protocol.schema import (
 from headrace.protocol.uniform import promotes
 from headrace.spark.failures import explain
 
-_FORMAT_VERSION = "format-version"
 # A stream commits often, and by default Iceberg keeps every metadata file that it has ever written.
 _NEW_TABLES = {
     "write.metadata.delete-after-commit.enabled": "true",
@@ -44,6 +44,7 @@ class Definition:
     def check_new(self) -> None:
         stored = self._options.stored(self._columns)
         self._spec(self._schema(stored), stored)
+        check_properties_fit(self._options.table_properties(), stored, None)
         for name in self._options.zorder_by:
             if not stored.find(name):
                 raise OptionError(
@@ -62,6 +63,7 @@ class Definition:
             relaxed(schema) if self._options.keyed else schema,
             self._name,
         )
+        check_properties_fit(self._options.table_properties(), schema, described.format_version)
         actual = [str(Term.of_table(*pair)) for pair in described.partitions]
         wanted = self._options.partition_by
         if wanted and [term.lower() for term in wanted] != [term.lower() for term in actual]:
@@ -85,7 +87,7 @@ class Definition:
             growth = self._growth(table, StructType.from_json(described.schema))
             if not growth.apply().sameSchema(table.schema()):
                 growth.commit()
-        current = described.properties | {_FORMAT_VERSION: str(described.format_version)}
+        current = described.properties | {FORMAT_VERSION: str(described.format_version)}
         if changed := {k: v for k, v in self._options.table_properties().items() if current.get(k) != v}:
             update = table.updateProperties()
             for name, value in changed.items():
@@ -101,7 +103,7 @@ class Definition:
     def _builder(self, properties: Mapping[str, str]) -> Any:
         stored = self._options.stored(self._columns)
         schema = self._schema(stored)
-        needed = {_FORMAT_VERSION: "3"} if "variant" in nested_types(stored) else {}
+        needed = {FORMAT_VERSION: "3"} if "variant" in nested_types(stored) else {}
         builder = self._runtime.catalog().buildTable(self._runtime.identifier, schema)
         return builder.withPartitionSpec(self._spec(schema, stored)).withProperties(
             {**needed, **properties, **self._options.table_properties()}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from headrace.connectors.iceberg.partitioning import Term, parse_terms, partition_terms
+from headrace.connectors.iceberg.properties import check_properties
 from headrace.connectors.maintenance_options import MaintenanceOptions
 from headrace.connectors.options import option
 from headrace.connectors.sink_options import SinkOptions
@@ -30,6 +31,7 @@ class IcebergSinkOptions(SinkOptions, MaintenanceOptions):
         for name in self.properties or {}:
             if name.startswith(MARKS):
                 raise OptionError(f"the property {name} is Headrace's own", "Remove it.", option="properties")
+        check_properties(self.table_properties())
         self.policy()
 
     @property
