@@ -173,3 +173,11 @@ def test_icebergs_spark_runtime_reads_other_spellings_and_lists_no_row_twice_aft
     assert frame_rows(spark.read.format("iceberg").load(metadata).where("id < 5")) == rows[:1]
     first = mirrored(table).snapshots()[0].snapshot_id
     assert frame_rows(spark.read.format("iceberg").option("start-snapshot-id", first).load(metadata)) == rows
+
+
+def test_a_double_partition_value_that_pyiceberg_would_round_withdraws_the_mirror(new_table):
+    table = new_table("id BIGINT, rate DOUBLE", partition_by="rate")
+    table.append(pa.table({"id": [1], "rate": [0.5]}))
+    assert iceberg_rows(table, "rate = 0.5") == [{"id": 1, "rate": 0.5}]
+    table.append(pa.table({"id": [2], "rate": [0.1]}))
+    assert "rate=0.1" in (synced(table).withdrawn or "")

@@ -4,6 +4,7 @@ Bounds are those that Headrace prunes by, with every doubt about the statistics 
 wider than the values. A row count that the action lacks comes from the file's footer.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -114,7 +115,15 @@ def _partition(path: str, texts: dict[str, str | None], shape: Shape) -> Iterato
                 raise ValueError(text)
         except (ValueError, ArithmeticError):
             raise UnshowableFileError(path, f"has the bad partition value {logical.name}={text}") from None
+        if type_ == "double" and isinstance(result, float) and not _is_exact_as_float(result):
+            raise UnshowableFileError(
+                path, f"has the DOUBLE partition value {logical.name}={text}, which pyiceberg would round"
+            )
         yield result
+
+
+def _is_exact_as_float(value: float) -> bool:
+    return math.isnan(value) or bool(pa.scalar(value, pa.float32()).as_py() == value)
 
 
 def _count_rows(store: Store, path: str) -> int:

@@ -87,6 +87,7 @@ class History:
             return
         if not note.inspected:
             for files in self._head.file_batches(batch_size=MANIFEST_FILES):
+                data_files(self._store, files, self._shape)
                 self._inspector.inspect(files)
         try:
             self._follow(note.version, at_hand, across)
