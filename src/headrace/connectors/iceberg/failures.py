@@ -21,6 +21,9 @@ _UNREACHABLE = {
     "ConnectException",
     "HttpHostConnectException",
     "NoHttpResponseException",
+    "SQLTransientConnectionException",
+    "SQLTransientException",
+    "ServiceFailureException",
     "ServiceUnavailableException",
     "SocketTimeoutException",
     "TTransportException",
@@ -35,7 +38,6 @@ _CATALOGS = {
     "NoSuchWarehouseException",
     "RESTException",
     "RuntimeMetaException",
-    "ServiceFailureException",
     "UncheckedSQLException",
 }
 
