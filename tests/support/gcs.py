@@ -134,6 +134,7 @@ class _Handler(JsonHandler):
             elif key.startswith(prefix):
                 entries[key] = (
                     f"<Contents><Key>{escape(key)}</Key><Size>{len(blob.content)}</Size>"
+                    f"<ETag>{escape(blob.etag)}</ETag>"
                     f"<LastModified>{blob.modified.isoformat()}</LastModified></Contents>"
                 )
         after = self.query.get("continuation-token") or self.query.get("start-after", "")

@@ -1,4 +1,6 @@
 import os
+import re
+import shutil
 from datetime import timedelta
 
 import pytest
@@ -7,7 +9,9 @@ from headrace.connectors.files.arrivals import Arrivals
 from headrace.connectors.files.folder import Folder
 from headrace.connectors.files.ledger import Ledger
 from headrace.connectors.files.options import FileOptions
+from headrace.connectors.options import names
 from headrace.errors import BadRecordError, CheckpointError
+from headrace.storage.local import LocalStore
 from headrace.storage.locations import open_store
 
 
@@ -18,7 +22,8 @@ def started(landing, tmp_path):
     def start(**options):
         ledger = Ledger(open_store(tmp_path / "ledger"), str(landing))
         given = FileOptions(location=str(landing), **{"settle_time": timedelta(0), **options})
-        return Arrivals(Folder(str(landing)), ledger, given)
+        skipped = [given.skip_files] if "skip_files" in options else []
+        return Arrivals(Folder(str(landing), *skipped), ledger, given)
 
     return start
 
@@ -91,3 +96,101 @@ def test_a_ledger_with_a_gap_is_refused_since_its_files_would_be_read_twice(star
     (tmp_path / "ledger" / "0").unlink()
     with pytest.raises(CheckpointError, match="damaged"):
         started()
+
+
+def advised(refusal):
+    """Return the skip_files that an error offers."""
+    return names(re.search("skip_files = '([^']*)'", refusal.value.remedy)[1])
+
+
+def test_a_batch_whose_files_are_absent_names_them_and_reads_them_when_they_return(
+    started, landing, tmp_path
+):
+    for name in ("a.csv", "b.csv"):
+        land(landing / name)
+    started().advance(-1)
+    landing.rename(tmp_path / "unmounted")
+    landing.mkdir()
+    with pytest.raises(BadRecordError, match=f"lacks {landing}/a.csv, {landing}/b.csv"):
+        started().files(-1, 0)
+    (tmp_path / "unmounted").replace(landing)
+    assert sizes(started().files(-1, 0)) == {"a.csv": 2, "b.csv": 2}
+    assert started().advance(0) == 0
+
+
+def test_an_absent_file_is_skipped_as_advised_and_is_new_if_it_is_wanted_after_all(started, landing):
+    odd = landing / "it's [1], ${x}.csv"
+    for file in (odd, landing / "b.csv"):
+        land(file)
+    started().advance(-1)
+    odd.unlink()
+    with pytest.raises(BadRecordError) as refusal:
+        started().files(-1, 0)
+    assert sizes(started(skip_files=advised(refusal)).files(-1, 0)) == {"b.csv": 2}
+    land(odd)
+    assert started(skip_files=advised(refusal)).advance(0) == 0
+    again = started()
+    assert sizes(again.files(0, again.advance(0))) == {odd.name: 2}
+
+
+def test_a_file_that_is_rewritten_at_the_same_length_has_changed_even_if_its_time_is_put_back(
+    started, landing
+):
+    content = "1\n" * 2**20
+    land(landing / "a.csv", content, modified=1e9)
+    arrivals = started()
+    arrivals.files(-1, arrivals.advance(-1))
+    land(landing / "a.csv", f"{content[:1500000]}2{content[1500001:]}", modified=1e9)
+    with pytest.raises(BadRecordError, match=r"a.csv changed after it was read.*same length") as refusal:
+        started().advance(0)
+    assert started(skip_files=advised(refusal)).advance(0) == 0
+    assert started(on_changed_file="ignore").advance(0) == 0
+
+
+def test_a_file_that_is_touched_or_copied_has_not_changed_and_is_compared_once(
+    started, landing, tmp_path, monkeypatch
+):
+    for number in range(60):
+        land(landing / f"{number}.csv", f"{number}\n", modified=1e9 + number)
+    arrivals = started(max_files_per_trigger=1)
+    for done in range(-1, 59):
+        arrivals.advance(done)
+    landing.rename(tmp_path / "old")
+    shutil.copytree(tmp_path / "old", landing, copy_function=shutil.copy)
+    assert started().advance(59) == 59
+
+    opened, real = [], LocalStore.open
+    monkeypatch.setattr(LocalStore, "open", lambda store, path: opened.append(path) or real(store, path))
+    assert started().advance(59) == 59
+    assert not [path for path in opened if path.endswith(".csv")]
+
+
+def test_a_ledger_of_lengths_alone_carries_on_and_then_notices_a_rewrite(started, landing, tmp_path):
+    for name in ("read.csv", "was absent.csv"):
+        land(landing / name)
+    (tmp_path / "ledger").mkdir()
+    (tmp_path / "ledger" / "0").write_text('{"format":1,"files":{"read.csv":[0,2],"was absent.csv":[0,0]}}')
+    arrivals = started()
+    assert sizes(arrivals.files(0, arrivals.advance(0))) == {"was absent.csv": 2}
+    land(landing / "read.csv", "2\n", modified=1e9)
+    with pytest.raises(BadRecordError, match=r"read.csv changed"):
+        started().advance(1)
+
+
+@pytest.mark.parametrize("service", ["s3", "azurite", "gcs"])
+def test_an_object_has_changed_when_it_is_put_with_other_content_and_not_with_the_same(
+    request, service, tmp_path
+):
+    server = request.getfixturevalue(service)
+    store = open_store(server.url(), server.options)
+
+    def advance(done):
+        ledger = Ledger(open_store(tmp_path), store.location)
+        return Arrivals(Folder(store.location), ledger, FileOptions(location=store.location)).advance(done)
+
+    for done in (-1, 0):
+        store.write("a.csv", b"1\n")
+        assert advance(done) == 0
+    store.write("a.csv", b"2\n")
+    with pytest.raises(BadRecordError, match="same length"):
+        advance(0)

@@ -4,6 +4,7 @@ import pytest
 
 from headrace.connectors.files.folder import Folder
 from headrace.errors import OptionError
+from headrace.storage.locations import open_store
 
 NAMES = ["a{1,2}.csv", "b.csv", "b.txt", "sub/c.csv", "_day=1/d.csv"]
 SKIPPED = [".a.csv", "_SUCCESS", "_temporary/e.csv", "f.csv.crdownload", "~$b.csv", "g.csv._COPYING_"]
@@ -51,3 +52,24 @@ def test_of_a_spark_streams_folder_only_the_committed_files_are_listed(folder):
     entry = {"path": (folder / "b.csv").as_uri(), "size": 3, "action": "add"}
     (folder / "_spark_metadata" / "0").write_text(f"v1\n{json.dumps(entry)}")
     assert list(Folder(str(folder)).files()) == ["b.csv"]
+
+
+@pytest.mark.parametrize("location", ["out", "", "out/*.json"])
+def test_a_spark_stream_that_has_committed_nothing_has_no_files_to_list(landing, tmp_path, location):
+    (landing / "out" / "_spark_metadata").mkdir(parents=True)
+    for name in ("part-0-a.json", "part-0-b.json"):
+        (landing / "out" / name).write_text("{}")
+    assert Folder(str(landing / location)).files() == {}
+
+    entry = {"path": (landing / "out" / "part-0-b.json").as_uri(), "size": 2, "action": "add"}
+    (landing / "out" / "_spark_metadata" / "0").write_text(f"v1\n{json.dumps(entry)}")
+    moved = landing.rename(tmp_path / "moved")
+    assert [name.rpartition("/")[2] for name in Folder(str(moved / location)).files()] == ["part-0-b.json"]
+
+
+def test_on_an_object_store_the_marker_of_sparks_log_is_enough(s3):
+    store = open_store(s3.url(), s3.options)
+    store.write("part-0-a.json", b"{}")
+    assert list(Folder(store.location).files()) == ["part-0-a.json"]
+    s3.client.put_object(Bucket=store.url.bucket, Key=f"{store.url.key}/_spark_metadata/".lstrip("/"))
+    assert Folder(store.location).files() == {}

@@ -1,15 +1,17 @@
 """Cutting a folder's new files into batches, so that each is read once, and whole.
 
-A file waits while it is empty, or still being written. One whose length changes after it was read stops the
-stream, since the table would lack what was added.
+A file waits while it is empty, or still being written. One that changes after it was read stops the stream,
+since the table would lack the change, and so does one that is gone before it was read.
 """
 
+import re
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from headrace.connectors.files.checksums import described, reading_cost
 from headrace.connectors.files.folder import Folder
-from headrace.connectors.files.ledger import Ledger
+from headrace.connectors.files.ledger import Ledger, Taken
 from headrace.connectors.files.options import FileOptions
 from headrace.connectors.files.samples import in_parallel
 from headrace.errors import BadRecordError
@@ -17,6 +19,9 @@ from headrace.storage.store import FileInfo
 
 # Listing holds the GIL, so an idle source spends at most a tenth of its time on it.
 _REST = 9
+# After each listing, about this many bytes are read of the files that the ledger knows only by their length.
+_CATCHING_UP = 256 << 20
+_MOST_NAMED = 10
 
 
 class Arrivals:
@@ -24,9 +29,9 @@ class Arrivals:
         self._folder, self._ledger, self._options = folder, ledger, options
         # An object appears whole, or not at all.
         self._settling = options.settle_time.total_seconds() if folder.store.is_local else 0.0
-        self._waiting: deque[tuple[str, int]] = deque()
+        self._waiting: deque[tuple[str, FileInfo]] = deque()
         self._unsettled: dict[str, tuple[FileInfo, float]] = {}
-        self._resized: list[str] = []
+        self._suspects: dict[str, FileInfo] = {}
         self._frozen = False
         self._rested = 0.0
 
@@ -44,48 +49,76 @@ class Arrivals:
             return done + 1
         if not (self._waiting or self._frozen) and time.monotonic() >= self._rested:
             self._look()
-        self._refuse_resized()
+        self._refuse_changed()
         if count := min(len(self._waiting), self._options.max_files_per_trigger or len(self._waiting)):
-            self._ledger.add(dict(self._waiting.popleft() for _ in range(count)))
+            self._ledger.add(self._described(dict(self._waiting.popleft() for _ in range(count))))
         return self._ledger.last
 
     def files(self, after: int, until: int) -> dict[str, FileInfo]:
-        """Return the files of these batches as they are now, just before they are read. Some may be gone."""
-        found = self._stat(after, until)
-        self._ledger.resize({name: info.size if info else 0 for name, info in found.items()})
-        return {name: info for name, info in found.items() if info and info.size}
+        """Return the files of these batches as they are now, just before they are read.
+
+        One that is skipped or has been emptied leaves its batch, and is a new file if it comes again.
+        """
+        found = self._stat(self._ledger.between(after, until))
+        refuse_missing(self._folder, [name for name, info in found.items() if info is None])
+        kept = {
+            name: info for name, info in found.items() if info and info.size and not self._folder.skips(name)
+        }
+        corrected = self._described({name: info for name, info in kept.items() if self._differs(name, info)})
+        self._ledger.amend({**dict.fromkeys(found.keys() - kept.keys()), **corrected})
+        return kept
 
     def files_again(self, after: int, until: int, *, needed: bool) -> dict[str, FileInfo]:
-        """Return the unchanged files of batches that the tables have already. The lengths first read stand.
+        """Return the unchanged files of batches that the tables have already. What was first read stands.
 
         All are `needed` by a query that replays the batches to recover its state.
         """
+        found = self._stat(self._ledger.between(after, until))
+        there = {name: info for name, info in found.items() if info}
+        now = self._described({name: info for name, info in there.items() if self._differs(name, info)})
         unchanged = {}
-        for name, info in self._stat(after, until).items():
-            read = self._ledger.files[name].size
-            if info and read in (None, info.size):
+        for name, info in found.items():
+            read = self._ledger.files[name]
+            if info and read.matches(now.get(name, read)):
                 unchanged[name] = info
-            elif needed and read:
+            elif needed and read.size:
                 raise BadRecordError(
                     f"{self._folder.store.locate(name)} {'changed' if info else 'was removed'} after it was "
                     "read, and the query must read it again to recover its state",
-                    f"Put back the file of {read:,} bytes, or load the sink again with --reset.",
+                    f"Put back the file of {read.size:,} bytes, or load the sink again with --reset.",
                 )
         return {name: info for name, info in unchanged.items() if info.size}
 
-    def _stat(self, after: int, until: int) -> dict[str, FileInfo | None]:
-        names = self._ledger.between(after, until)
+    def _stat(self, names: Sequence[str]) -> dict[str, FileInfo | None]:
         return dict(zip(names, in_parallel(self._folder.store, self._folder.store.stat, names), strict=True))
+
+    def _differs(self, name: str, info: FileInfo) -> bool:
+        read = self._ledger.files[name]
+        return read.stamp != info.stamp or read.size != info.size
+
+    def _described(self, files: Mapping[str, FileInfo]) -> dict[str, Taken]:
+        """A file that has no batch gets the next."""
+        store, taken = self._folder.store, self._ledger.files
+
+        def describe(name: str) -> Taken:
+            batch = taken[name].batch if name in taken else self._ledger.last + 1
+            if self._options.on_changed_file == "ignore":
+                return Taken(batch, files[name].size)
+            return described(store, name, files[name], batch)
+
+        return dict(zip(files, in_parallel(store, describe, list(files)), strict=True))
 
     def _look(self) -> None:
         started = time.thread_time()
         listed, taken = self._folder.files(), self._ledger.files
-        self._resized = [
-            n for n, info in listed.items() if n in taken and taken[n].size not in (None, info.size)
-        ]
+        watched = listed.items() if self._options.on_changed_file == "fail" else ()
+        suspects = {name: info for name, info in watched if name in taken and self._differs(name, info)}
         new = sorted((info.modified, name) for name, info in listed.items() if name not in taken)
-        self._note_unsettled({name: listed[name] for _, name in new})
-        self._waiting = deque((name, listed[name].size) for _, name in new if name not in self._unsettled)
+        # A file that is no longer than it was may be in the middle of being copied over with the same.
+        copying = {name: info for name, info in suspects.items() if info.size <= (taken[name].size or 0)}
+        self._note_unsettled({name: listed[name] for _, name in new} | copying)
+        self._suspects = {name: info for name, info in suspects.items() if name not in self._unsettled}
+        self._waiting = deque((name, listed[name]) for _, name in new if name not in self._unsettled)
         self._rested = 0.0 if self._waiting else time.monotonic() + _REST * (time.thread_time() - started)
 
     def _note_unsettled(self, new: Mapping[str, FileInfo]) -> None:
@@ -96,16 +129,51 @@ class Arrivals:
             if max(time.time() - info.modified / 1000, now - seen) < self._settling:
                 self._unsettled[name] = (info, seen)
 
-    def _refuse_resized(self) -> None:
-        suspects, self._resized = self._resized, []
-        for name in suspects if self._options.on_changed_file == "fail" else ():
-            # The listing may be older than the batch that read the file.
-            info, read = self._folder.store.stat(name), self._ledger.files[name].size
-            if info and info.size != read:
-                raise BadRecordError(
-                    f"{self._folder.store.locate(name)} changed after it was read: it had {read:,} bytes, "
-                    f"and has {info.size:,}. A file is read once, so the change is not in the table",
-                    "Put the new records in a new file and remove this one, or load the sink again with --reset. "
-                    "Only that mends a last record that was read cut short. "
-                    "A longer settle_time waits for slow writers, and on_changed_file = 'ignore' reads on.",
-                )
+    def _refuse_changed(self) -> None:
+        # The listing may be older than the batch that read a file.
+        found = self._stat(self._due()).items()
+        now = self._described({name: info for name, info in found if info and self._differs(name, info)})
+        for name, taken in now.items():
+            if (read := self._ledger.files[name]).matches(taken):
+                continue
+            how = f"it had {read.size:,} bytes, and has {taken.size:,}"
+            raise BadRecordError(
+                f"{self._folder.store.locate(name)} changed after it was read: "
+                f"{'it was written again at the same length' if read.size == taken.size else how}. "
+                "A file is read once, so the change is not in the table",
+                "Load the sink again with --reset; only that mends a record that was read wrong or cut short. "
+                f"Or put just the added records in a new file, and give the source {_skipping([name])}. "
+                "A longer settle_time waits for slow writers.",
+            )
+        self._ledger.amend(now)
+
+    def _due(self) -> list[str]:
+        """Return the suspects to look at now. Those known only by their length take turns, newest first."""
+        suspects, self._suspects = self._suspects, {}
+        due, allowance = [], _CATCHING_UP
+        for name in sorted(suspects, key=lambda name: -suspects[name].modified):
+            read, info = self._ledger.files.get(name), suspects[name]
+            if read and (read.stamp or read.size not in (None, info.size)):
+                due.append(name)
+            elif read and allowance > 0:
+                due.append(name)
+                allowance -= reading_cost(self._folder.store, info)
+        return due
+
+
+def refuse_missing(folder: Folder, absent: Sequence[str]) -> None:
+    """Stop at files that a batch has taken and cannot find, unless they are to be skipped."""
+    if missing := [name for name in absent if not folder.skips(name)]:
+        named, more = missing[:_MOST_NAMED], len(missing) - _MOST_NAMED
+        raise BadRecordError(
+            f"a batch that is not committed lacks {', '.join(map(folder.store.locate, named))}"
+            + (f", and {more:,} more" if more > 0 else ""),
+            "Put each file back under its name, or mount its share, and run again. "
+            f"To go on without these rows, give the source {_skipping(named)}.",
+        )
+
+
+def _skipping(names: Sequence[str]) -> str:
+    """Return the option as it can be pasted: a wildcard stands for what a list, a pattern or SQL would misread."""
+    patterns = (re.sub(r"""[,'`\\$*\[]|^\s|\s$""", "?", name) for name in names)
+    return f"skip_files = '{', '.join(patterns)}'"

@@ -2,9 +2,10 @@
 
 import fnmatch
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from headrace.connectors.files.ledger import SinkLog
+from headrace.connectors.files.ledger import SINK_LOG, SinkLog
 from headrace.errors import BadRecordError, OptionError
 from headrace.protocol.text import is_unicode
 from headrace.storage.locations import open_like, open_store
@@ -23,10 +24,12 @@ class Folder:
 
     A location that exists is taken literally, whatever characters are in it. Otherwise the part of it that
     does not exist must be a pattern. An object store has no folders, so there any prefix will do.
+    Files whose names match one of `skipped` are left out.
     """
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, skipped: Iterable[str] = ()) -> None:
         given = open_store(location)
+        self._skipped = [re.compile(f"{re.escape(each)}\\Z|{fnmatch.translate(each)}") for each in skipped]
 
         def store_at(root: str) -> Store:
             return open_like(given, root or "/")
@@ -49,27 +52,46 @@ class Folder:
             self.store, parts = store_at(root), ["{" + escape_glob(self._only).replace(",", "\\,") + "}"]
         self.pattern = "/".join([escape_glob(root), *parts])
         """The location as Spark spells it. A checkpoint remembers its source by this."""
-        self._sink_log = None if parts else SinkLog(self.store)
+        self._sink_logs: dict[str, SinkLog] = {}
 
     def files(self) -> dict[str, FileInfo]:
         """Return the files that hold anything, in the order of their names."""
         if self._only is not None:
             found = {self._only: info} if (info := self.store.stat(self._only)) else {}
         else:
-            walked = self.store.walk(enter=self._leads_on)
-            found = {name: info for name, info in walked if self._holds(name)}
+            found = self._walk()
+        if self._skipped:
+            found = {name: info for name, info in found.items() if not self.skips(name)}
         if garbled := next((name for name in found if not is_unicode(name)), None):
             raise BadRecordError(
                 f"the name of {self.store.locate(garbled)!a} is not UTF-8",
                 "Rename the file, or run with a UTF-8 locale.",
             )
-        # The folder of a Spark stream may hold files of attempts that failed.
-        committed = self._sink_log.committed() if self._sink_log else None
-        return {
-            name: info
-            for name, info in sorted(found.items())
-            if info.size and (committed is None or name in committed)
-        }
+        return {name: info for name, info in sorted(found.items()) if info.size}
+
+    def skips(self, name: str) -> bool:
+        return any(pattern.match(name) for pattern in self._skipped)
+
+    def _walk(self) -> dict[str, FileInfo]:
+        written_by_spark: set[str] = set()
+
+        def noted(name: str) -> str:
+            # A disk shows the log as a folder, and an object store as its files or as an empty marker.
+            if (at := f"/{name}/".find(f"/{SINK_LOG}/")) >= 0:
+                written_by_spark.add(name[:at])
+            return name
+
+        walked = self.store.walk(enter=lambda folder: self._leads_on(noted(folder)))
+        found = {name: info for name, info in walked if self._holds(noted(name))}
+        for folder in written_by_spark:
+            # Such a folder may hold files of attempts that failed. Where it was not asked for by itself,
+            # the files that Spark did not name are another program's.
+            log = self._sink_logs.setdefault(folder, SinkLog(self.store, folder + SINK_LOG))
+            committed, prefix = log.committed(), "part-" if folder or self._parts else ""
+            for name in [name for name in found if name.startswith(folder)]:
+                if (last := name.rpartition("/")[2]).startswith(prefix) and last not in committed:
+                    del found[name]
+        return found
 
     def _holds(self, name: str) -> bool:
         return name.count("/") + 1 >= len(self._parts) and self._leads_on(name)

@@ -1,4 +1,4 @@
-"""Which files a stream has taken, in which batch, and how long each was when it was read.
+"""Which files a stream has taken, in which batch, and what each held when it was read.
 
 The ledger lies in the source's folder of the checkpoint: `N` holds the files of batch N, and now and then
 `N.compact` holds those of all batches up to N. Spark's own logs of files have the same layout, and are read too.
@@ -16,13 +16,26 @@ from headrace.storage.store import Store
 
 _COMPACT = ".compact"
 _COMPACT_EVERY = 50
-_SINK_LOG = "_spark_metadata"
+SINK_LOG = "_spark_metadata"
 
 
 class Taken(msgspec.Struct, frozen=True, array_like=True):
     batch: int
     size: int | None
     """None where Spark's own source took the file."""
+
+    stamp: str = ""
+    """The file's `FileInfo.stamp`, or empty where only its length is known."""
+
+    checksum: int | None = None
+
+    def matches(self, other: "Taken") -> bool:
+        """Say whether the two have the same content, as far as this record can tell."""
+        if self.size is not None and self.size != other.size:
+            return False
+        return self.stamp in ("", other.stamp) or (
+            self.checksum is not None and self.checksum == other.checksum
+        )
 
 
 class _Entry(Record, frozen=True, kw_only=True):
@@ -37,37 +50,47 @@ class Ledger:
         self.files: dict[str, Taken] = {}
         self.last = -1
         self._batches: dict[int, list[str]] = {}
+        self._compacted = -1
         for entry in _current(store.names("")):
             number = _number(entry)
-            if number != self.last + 1 and not entry.endswith(_COMPACT):
+            if entry.endswith(_COMPACT):
+                self._compacted = number
+            elif number != self.last + 1:
                 raise CheckpointError(
                     f"the checkpoint is damaged: it lacks {store.locate(str(self.last + 1))}",
                     "Restore it, or load the sink again with --reset.",
                 )
-            self._note(_decoded(store, entry, root))
+            # A file without a length gave its batch nothing, and is still to be read.
+            self._note({name: t for name, t in _decoded(store, entry, root).items() if t.size != 0})
             self.last = number
 
     def between(self, after: int, until: int) -> list[str]:
         return [name for batch in range(after + 1, until + 1) for name in self._batches.get(batch, ())]
 
-    def add(self, sizes: Mapping[str, int]) -> None:
-        """Make these files the next batch."""
+    def add(self, files: Mapping[str, Taken]) -> None:
+        """Record the next batch, whose number the files carry."""
         self.last += 1
-        self._note({name: Taken(self.last, size) for name, size in sizes.items()})
-        self._write(self.last)
+        self._note(files)
         if self.last % _COMPACT_EVERY == _COMPACT_EVERY - 1:
+            self._compacted = self.last
+        self._write(self.last)
+        if self._compacted == self.last:
             kept = self.last - _COMPACT_EVERY
             self._store.delete_many([name for name in self._store.names("") if 0 <= _number(name) <= kept])
 
-    def resize(self, sizes: Mapping[str, int]) -> None:
-        """Record the lengths with which files are read after all, as when one was corrected."""
-        changed = [name for name, size in sizes.items() if self.files[name].size != size]
-        for name in changed:
-            self.files[name] = Taken(self.files[name].batch, sizes[name])
-        for batch in range(
-            min((self.files[name].batch for name in changed), default=self.last + 1), self.last + 1
-        ):
-            self._write(batch)
+    def amend(self, files: Mapping[str, Taken | None]) -> None:
+        """Replace the records of files that were taken. None takes a file out of its batch."""
+        changed = {name: taken for name, taken in files.items() if taken != self.files[name]}
+        batches = {self.files[name].batch for name in changed}
+        for name, taken in changed.items():
+            if taken is None:
+                del self.files[name]
+            else:
+                self.files[name] = taken
+        for batch in batches:
+            self._batches[batch] = [name for name in self._batches[batch] if name in self.files]
+        for entry in sorted({max(batch, self._compacted) for batch in batches}):
+            self._write(entry)
 
     def _note(self, files: Mapping[str, Taken]) -> None:
         self.files |= files
@@ -75,26 +98,29 @@ class Ledger:
             self._batches.setdefault(taken.batch, []).append(name)
 
     def _write(self, batch: int) -> None:
-        whole = batch % _COMPACT_EVERY == _COMPACT_EVERY - 1
+        whole = batch == self._compacted
         files = {name: self.files[name] for name in self.between(-1 if whole else batch - 1, batch)}
         self._store.write(f"{batch}{_COMPACT if whole else ''}", _Entry(files=files).to_json().encode())
 
 
 class SinkLog:
-    """The files that Spark's streaming file sink has committed in a folder."""
+    """The files that Spark's streaming file sink has committed, from its log in `folder`.
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    They go by their last names, each of which has a UUID, since the log's paths do not outlast a move.
+    """
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self._folder = store, folder
         self._read: set[str] = set()
         self._files: set[str] = set()
 
-    def committed(self) -> set[str] | None:
-        """Return None if the folder is not such a sink's."""
-        entries = _current(self._store.names(_SINK_LOG))
-        for entry in set(entries) - self._read:
-            self._files.update(_decoded(self._store, f"{_SINK_LOG}/{entry}", self._store.location))
+    def committed(self) -> set[str]:
+        for entry in set(_current(self._store.names(self._folder))) - self._read:
+            path = f"{self._folder}/{entry}"
+            listed = _listed_by_spark(self._store.read(path), self._store.locate(path))
+            self._files.update(file.rpartition("/")[2] for file in listed)
             self._read.add(entry)
-        return self._files if entries else None
+        return self._files
 
 
 def _number(entry: str) -> int:
@@ -113,14 +139,18 @@ def _decoded(store: Store, entry: str, root: str) -> dict[str, Taken]:
     if not content.startswith(b"v1"):
         return decode_record(content, _Entry, store.locate(entry)).files
     prefix = (root if root.startswith("/") else "/" + "".join(root.split("/", 3)[3:])).rstrip("/") + "/"
-    try:
-        listed = [json.loads(line) for line in content.splitlines()[1:]]
-        files = {unquote(urlsplit(file["path"]).path): Taken(file.get("batchId", 0), None) for file in listed}
-    except (ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{store.locate(entry)} is damaged: {error}", "Restore it.") from error
+    files = _listed_by_spark(content, store.locate(entry))
     if stray := next((path for path in files if not path.startswith(prefix)), None):
         raise CheckpointError(
             f"{store.locate(entry)} lists {stray}, which is not in {root}",
-            "Read the folder where it was written, or give its files as a pattern, such as '*.parquet'.",
+            "Read the folder where it was, or load the sink again with --reset.",
         )
     return {path.removeprefix(prefix): taken for path, taken in files.items()}
+
+
+def _listed_by_spark(content: bytes, where: str) -> dict[str, Taken]:
+    try:
+        listed = [json.loads(line) for line in content.splitlines()[1:]]
+        return {unquote(urlsplit(file["path"]).path): Taken(file.get("batchId", 0), None) for file in listed}
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{where} is damaged: {error}", "Restore it.") from error

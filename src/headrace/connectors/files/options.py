@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from headrace.connectors.envelopes.options import EnvelopeOptions
-from headrace.connectors.options import duration, flag, one_of, option, text, whole_number
+from headrace.connectors.options import duration, flag, names, one_of, option, text, whole_number
 from headrace.connectors.records.options import RecordOptions, ValueOptions
 from headrace.errors import UsageError
 
@@ -46,6 +46,7 @@ class FileOptions(RecordOptions):
     poll_interval: timedelta | None = option(duration, None)
     settle_time: timedelta = option(duration, timedelta(milliseconds=200))
     on_changed_file: str = option(one_of("fail", "ignore"), "fail")
+    skip_files: tuple[str, ...] = option(names, ())
 
 
 @dataclass(frozen=True, kw_only=True)
