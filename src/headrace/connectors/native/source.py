@@ -16,6 +16,7 @@ from headrace.connectors.native.interface import FormatTable, existing
 from headrace.connectors.source import Source
 from headrace.connectors.source_options import NativeSourceOptions
 from headrace.errors import CheckpointError, UsageError
+from headrace.log.changes import check_no_new_column
 from headrace.protocol.schema import quote_name, relaxed
 from headrace.spark import bridge
 from headrace.spark.failures import carry, explained
@@ -81,6 +82,8 @@ class Reading:
     def newest(self) -> int:
         head = existing(self._table)
         self._check_table(head.id)
+        if self._options.on_new_column == "stop":
+            check_no_new_column(self.schema, head.schema, self._table.name)
         return head.version
 
     def beginning(self) -> Position | None:
