@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 
+import pyarrow as pa
 import pytest
 from pyspark.errors import StreamingQueryException
 
@@ -299,7 +300,8 @@ def test_a_reset_disowns_the_tables_other_streams(landing, lake, published, tmp_
     landing.add(1)
 
     def run_other():
-        table.write_stream(landing.rows().selectExpr("-id AS id"), other, once=True).awaitTermination()
+        negated = landing.rows().selectExpr("-id AS id")
+        table.write_stream(negated, other, once=True, name="negated").awaitTermination()
 
     run_other()
     (landing.checkpoint / "sources").mkdir(parents=True)
@@ -324,3 +326,51 @@ def test_a_batch_that_is_written_again_still_adds_its_new_column(landing, lake, 
     with armed("write.files_written", fail_once):
         landing.run(table, landing.rows().selectExpr("id", "'new' AS v"), schema_evolution=True)
     assert delta_rs(published(table)) == [{"id": 1, "v": "new"}]
+
+
+def test_a_new_checkpoint_for_a_source_that_the_table_has_is_refused(
+    spark, landing, lake, published, tmp_path
+):
+    table, first = lake.create_table("t", "id BIGINT"), landing.checkpoint
+    landing.add(1)
+    landing.run(table)
+    landing.checkpoint = tmp_path / "new"
+    for rows in (landing.rows(), landing.rows().where("id > 0")):
+        with pytest.raises(headrace.CheckpointError, match=r"is new.*same source.*own_progress=True"):
+            landing.run(table, rows)
+    landing.run(table, landing.rows().selectExpr("-id AS id"), own_progress=True)
+
+    (tmp_path / "other").mkdir()
+    other = Landing(spark, tmp_path / "other")
+    other.add(7)
+    other.run(table)
+    landing.add(2)
+    landing.checkpoint = first.rename(tmp_path / "moved")
+    landing.run(table, name="named at last")
+    assert ids(published(table)) == [-1, 1, 2, 7]
+
+
+def test_an_epoch_and_a_batch_outlast_the_retention_of_transactions(spark, landing, tmp_path):
+    table = headrace.create_table(tmp_path / "t", "id BIGINT")
+
+    def send_epoch():
+        with table.sink("w") as sink:
+            sink.write(pa.table({"id": [5]}))
+            return sink.commit(sink.prepare(0))
+
+    send_epoch()
+    landing.add(1)
+    landing.run(table)
+    landing.forget_commit(0)
+    table.commit([headrace.Txn(app_id="theirs", version=1, last_updated=table.snapshot().millis)])
+    spark.sql(
+        f"ALTER TABLE delta.`{table.location}` SET TBLPROPERTIES "
+        "(delta.setTransactionRetentionDuration = 'interval 1 millisecond', delta.checkpointInterval = 1)"
+    )
+    table.close()
+    table = headrace.open_table(tmp_path / "t")
+    assert "theirs" not in table.snapshot().transactions()
+
+    assert send_epoch().skipped
+    landing.run(table)
+    assert ids(table.location) == [1, 5]

@@ -42,6 +42,7 @@ class DeltaSink(EpochSink[AddFile]):
         self._lease: Lease | None = None
 
     def _open_table(self) -> Metadata:
+        self._log.check_folder()
         self._base = self._log.snapshot()
         check_can_write(self._base)
         return self._base.metadata
@@ -53,7 +54,7 @@ class DeltaSink(EpochSink[AddFile]):
 
     def _write_files(self, rows: Any) -> list[AddFile]:
         # This keeps vacuum off the files until a record or a commit names them.
-        self._lease = self._lease or Lease(self._store)
+        self._lease = self._lease or self._log.lease()
         if is_frame(rows):
             return write_files(self._base, rows)
         return write_rows(self._store, rows, self._base.metadata)

@@ -12,17 +12,17 @@ from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import SchemaError
 from headrace.log.change import Change
 from headrace.log.commit import commit_together
-from headrace.log.identity import Progress, restarted
+from headrace.log.identity import Origin, Progress, restarted, sinks_of
 from headrace.log.interface import Log
 from headrace.log.snapshot import Snapshot
 from headrace.log.staged import StagedSnapshot
 from headrace.maintenance.delta import delta_tasks
 from headrace.maintenance.tasks import Task
-from headrace.operations.alter import redefinition, set_properties
+from headrace.operations.alter import redefinition
 from headrace.operations.keyed import check_keyed
 from headrace.operations.writes import check_can_write
-from headrace.protocol.evolve import evolved
 from headrace.protocol.fit import check_fits, check_partitioning
+from headrace.streaming.placement import Placement
 
 __all__ = ["SinkStream", "Target", "check_fit"]
 
@@ -32,7 +32,7 @@ class SinkStream(CheckpointedStream):
         self,
         name: str,
         targets: Sequence[Target],
-        checkpoint: str | os.PathLike[str],
+        checkpoint: str | os.PathLike[str] | Placement,
         *,
         inputs: Sequence[str] = (),
         on_batch: Callable[[BatchReport], None] | None = None,
@@ -47,7 +47,7 @@ class SinkStream(CheckpointedStream):
     def _find_tables(self) -> dict[str, Standing | None]:
         logs = [(target, target.address.find()) for target in self._targets]
         self._tables = [(target, self._held(target, log).snapshot()) for target, log in logs if log]
-        found = {target.name: _standing(target, table) for target, table in self._tables}
+        found = {target.name: _standing(self._keys[target.name], table) for target, table in self._tables}
         return {target.name: found.get(target.name) for target in self._targets}
 
     def _check_tables(self) -> None:
@@ -57,7 +57,9 @@ class SinkStream(CheckpointedStream):
 
     def _empty_tables(self, writer: int) -> None:
         if self._tables:
-            commit_together([(table.log, _emptied(target, table, writer)) for target, table in self._tables])
+            commit_together(
+                [(table.log, _emptied(t, self._keys[t.name], table, writer)) for t, table in self._tables]
+            )
 
     def _open_tables(self) -> dict[str, Standing]:
         self._logs = [
@@ -66,12 +68,14 @@ class SinkStream(CheckpointedStream):
         ]
         opened = {}
         for target, log in zip(self._targets, self._logs, strict=True):
-            set_properties(log, target.options.table_properties())
-            opened[target.name] = _standing(target, log.snapshot())
+            target.options.apply(log, target.schema)
+            opened[target.name] = _standing(self._keys[target.name], log.snapshot())
         return opened
 
     def _begin(self, writer: int, *, complete: bool) -> None:
-        self._batches = BatchWriter(self._targets, self._logs, writer, complete=complete)
+        self._batches = BatchWriter(
+            self._targets, self._logs, writer, self._keys, self._origin, complete=complete
+        )
 
     def _write(self, rows: DataFrame, batch: int) -> list[BatchReport]:
         return self._batches.write(rows, batch, self._checkpoint.digest(batch))
@@ -84,18 +88,21 @@ class SinkStream(CheckpointedStream):
         ]
 
     def _held(self, target: Target, log: Log) -> Log:
-        self._lock(target.name, log.store)
+        log.check_folder()
+        self._lock(target.name, log.snapshot().metadata.id, log.store)
         return log
 
 
-def _standing(target: Target, table: Snapshot) -> Standing:
-    return Standing(table.metadata.id, Progress.of(target.name, table))
+def _standing(key: str, table: Snapshot) -> Standing:
+    progress = {sink: Progress.of(sink, table) for sink in sinks_of(table)}
+    others = (sink for sink, theirs in progress.items() if sink != key and theirs and theirs.batch >= 0)
+    return Standing(table.metadata.id, progress.get(key), {sink: Origin.of(sink, table) for sink in others})
 
 
 def check_fit(target: Target, table: Snapshot) -> None:
     options = target.options
     if options.schema_evolution:
-        wider = evolved(table.metadata, options.stored(target.schema), table.log.name)
+        wider = options.evolved(table.metadata, options.stored(target.schema), table.log.name)
         table = StagedSnapshot(table, [wider])
     if options.keyed:
         check_keyed(target.schema, options.keyed_spec(), table)
@@ -104,7 +111,7 @@ def check_fit(target: Target, table: Snapshot) -> None:
     check_partitioning(target.options.partition_by, table.layout, table.log.name)
 
 
-def _emptied(target: Target, table: Snapshot, writer: int) -> Change:
+def _emptied(target: Target, key: str, table: Snapshot, writer: int) -> Change:
     try:
         check_fit(target, table)
         actions = []
@@ -112,5 +119,5 @@ def _emptied(target: Target, table: Snapshot, writer: int) -> Change:
         actions = redefinition(
             table, target.options.definition(target.schema).metadata(replacing=table.metadata)
         )
-    actions += restarted(target.name, table, writer)
+    actions += restarted(key, table, writer)
     return Change(operation="RESET", parameters={"sink": target.name}, actions=actions, replaces_all=True)

@@ -1,7 +1,7 @@
 """One micro-batch: write its files for each table, and commit them together, once."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -13,9 +13,8 @@ from headrace.connectors.delta_options import DeltaSinkOptions
 from headrace.errors import ConflictError
 from headrace.log.address import TableAddress
 from headrace.log.change import Change
-from headrace.log.identity import Progress, StreamBatch, random_id
+from headrace.log.identity import Origin, Progress, StreamBatch, random_id
 from headrace.log.interface import Log
-from headrace.log.leases import Lease
 from headrace.log.snapshot import Snapshot
 from headrace.operations.keyed import keyed_session, plan_keyed
 from headrace.operations.writes import commit_or_discard, discard, replanning, with_room_for, write_change
@@ -38,12 +37,24 @@ class Target:
 
 
 class BatchWriter:
-    """With `complete`, each batch is a query's whole result, so that an empty one empties the table."""
+    """Commits a stream's batches, each table's progress under its sink's entry in `keys`.
+
+    With `complete`, each batch is a query's whole result, so that an empty one empties the table.
+    """
 
     def __init__(
-        self, targets: Sequence[Target], logs: Sequence[Log], writer: int, *, complete: bool
+        self,
+        targets: Sequence[Target],
+        logs: Sequence[Log],
+        writer: int,
+        keys: Mapping[str, str],
+        origin: Origin | None,
+        *,
+        complete: bool,
     ) -> None:
-        self._sinks = [_Sink(target, log) for target, log in zip(targets, logs, strict=True)]
+        self._sinks = [
+            _Sink(target, log, keys[target.name], origin) for target, log in zip(targets, logs, strict=True)
+        ]
         self._writer, self._runner, self._complete = writer, random_id(), complete
 
     def write(self, rows: DataFrame, batch: int, offsets: int) -> list[BatchReport]:
@@ -51,7 +62,7 @@ class BatchWriter:
         progress = Progress(self._writer, self._runner, batch, offsets)
         with ExitStack() as held:
             for sink in self._sinks:
-                held.enter_context(Lease(sink.log.store))
+                held.enter_context(sink.log.lease())
             if any(sink.target.options.keyed for sink in self._sinks):
                 rows = held.enter_context(in_arrival_order(rows))
             elif len(self._sinks) > 1:
@@ -98,10 +109,10 @@ class BatchWriter:
 
 
 class _Sink:
-    def __init__(self, target: Target, log: Log) -> None:
-        self.target, self.log = target, log
+    def __init__(self, target: Target, log: Log, key: str, origin: Origin | None) -> None:
+        self.target, self.log, self._key, self._origin = target, log, key, origin
         self._base = log.snapshot()
-        self._found = Progress.of(target.name, self._base)
+        self._found = Progress.of(key, self._base)
         self._frames: FrameWriter | None = None
         self._session: SparkSession | None = None
         self.stale = False
@@ -124,12 +135,18 @@ class _Sink:
             # If the write fails, its writer may be one for columns that the table does not have.
             self.stale = True
             change = with_room_for(
-                self.target.schema, self._base, lambda base: self._written(base, rows, complete)
+                self.target.schema,
+                self._base,
+                lambda base: self._written(base, rows, complete),
+                options.evolved,
             )
             self.stale = any(isinstance(action, Metadata) for action in change.actions)
         else:
             change = self._written(self._base, rows, complete)
-        identity = StreamBatch(self.target.name, progress, self._found.runner if self._found else None)
+        last, predecessor = (self._found.batch, self._found.runner) if self._found else (-1, None)
+        identity = StreamBatch(
+            self._key, progress, predecessor, self._origin if progress.batch == last + 1 else None
+        )
         return replace(change, operation="STREAMING UPDATE", identity=identity)
 
     def _written(self, base: Snapshot, rows: DataFrame, complete: bool) -> Change:

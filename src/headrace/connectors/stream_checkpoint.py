@@ -6,18 +6,23 @@ two. `headrace.json` names the checkpoint as a writer, and pins the tables and t
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
 
 from headrace.errors import CheckpointError, StorageError
 from headrace.failpoints import failpoint
-from headrace.log.identity import Progress
+from headrace.log.identity import Origin, Progress
 from headrace.storage.records import Record, decode_record
 from headrace.storage.store import Store
+from headrace.streaming.placement import PlacementRecord
 
 _PINS = "headrace.json"
 _LOCK = "headrace.lock"
+_KEYS_OF = re.compile(r"(?<=^Keys of ).*?(?=: )")
 _FILE_OFFSET = re.compile(r'\{"logOffset":(\d+)\}')
 
 
@@ -31,6 +36,25 @@ class Pins(Record, frozen=True, kw_only=True):
     landed: int = -1
     """The last batch that every table had when the query started."""
 
+    keys: dict[str, str] = msgspec.field(default_factory=dict)
+    """The key under which a table has a sink's progress, where that is not the sink's name."""
+
+    placement: PlacementRecord = PlacementRecord()
+
+    def key_of(self, sink: str) -> str:
+        return self.keys.get(sink, sink)
+
+    def renamed(self, names: Mapping[str, str]) -> "Pins":
+        tables = {names.get(sink, sink): table for sink, table in self.tables.items()}
+        if len(tables) < len(self.tables):
+            return self
+        return replace(
+            self,
+            tables=tables,
+            keys={names.get(sink, sink): self.key_of(sink) for sink in self.tables},
+            state=[_KEYS_OF.sub(lambda sink: names.get(sink[0], sink[0]), step) for step in self.state],
+        )
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -38,25 +62,39 @@ class Standing:
 
     table_id: str
     progress: Progress | None
+    others: Mapping[str, Origin | None] = field(default_factory=dict)
+    """The table's other streams that have batches in it, by key."""
 
 
 class StreamCheckpoint:
-    """`way_out` ends each refusal."""
+    """A checkpoint folder. `way_out` is the remedy of each refusal."""
 
     def __init__(self, store: Store, way_out: str) -> None:
         self.store = store
         self._way_out = way_out
+        self._renames: dict[str, str] = {}
 
     def exclusively(self, what: str) -> AbstractContextManager[None]:
         return self.store.exclusively(_LOCK, what)
 
     def pins(self) -> Pins | None:
-        if self.store.stat(_PINS) is None:
-            return None
-        return decode_record(self.store.read(_PINS), Pins, self.store.locate(_PINS))
+        """Return the pins, with the sinks under the names by which they were claimed."""
+        stored = self._stored_pins()
+        return stored and stored.renamed(self._renames)
 
     def pin(self, pins: Pins) -> None:
         self.store.write(_PINS, pins.to_json().encode())
+        self._renames.clear()
+
+    def claim(self, sink: str, table_id: str) -> str | None:
+        """Know the sink that feeds this table by this name from now on. Return its key, if there is such a sink."""
+        pins = self._stored_pins()
+        names = [name for name, table in pins.tables.items() if table == table_id] if pins else []
+        if not (pins and names):
+            return None
+        name = sink if sink in names else names[0]
+        self._renames[name] = sink
+        return pins.key_of(name)
 
     def clear(self) -> None:
         # A folder that is no checkpoint may have a `sources` or a `state` of the user's.
@@ -118,20 +156,28 @@ class StreamCheckpoint:
                 raise self._refusal(f"has another batch {last} than {where}")
         self._check_whole(planned, done)
 
-    def check_query(self, pins: Pins) -> None:
+    def check_query(self, pins: Pins, same_source: Callable[[str, str, PlacementRecord], bool]) -> None:
         """Refuse a query whose offsets or state would mean something else than the checkpoint's do."""
         pinned = self.pins()
         if pinned is None or self.last("offsets") < 0:
             return
-        for what, before, now in (
-            ("sources", pinned.sources, pins.sources),
-            ("state", pinned.state, pins.state),
+        before, now = pinned.sources, pins.sources
+        if len(before) != len(now) or not all(
+            same_source(old, new, pinned.placement) for old, new in zip(before, now, strict=True)
         ):
-            if before != now:
-                raise self._refusal(
-                    f"cannot survive this edit: the query's {what} went from "
-                    f"[{'; '.join(before)}] to [{'; '.join(now)}]"
-                )
+            raise self._edit_refusal("sources", before, now)
+        if _in_order(pinned.state) != _in_order(pins.state):
+            raise self._edit_refusal("state", pinned.state, pins.state)
+
+    def _edit_refusal(self, what: str, before: list[str], now: list[str]) -> CheckpointError:
+        return self._refusal(
+            f"cannot survive this edit: the query's {what} went from [{'; '.join(before)}] to [{'; '.join(now)}]"
+        )
+
+    def _stored_pins(self) -> Pins | None:
+        if self.store.stat(_PINS) is None:
+            return None
+        return decode_record(self.store.read(_PINS), Pins, self.store.locate(_PINS))
 
     def _has_sparks_id(self) -> bool:
         # A folder of that name cannot be read.
@@ -149,11 +195,23 @@ class StreamCheckpoint:
             return
         # Without its list of files, a file source would start again from nothing and say nothing.
         offsets = self.store.read(f"offsets/{planned}").decode(errors="replace").splitlines()[2:]
+        # Spark numbers a folder for each source that it makes itself, which a table's stream is not.
+        pins = self.pins()
+        with_tables = pins is not None and any(label.startswith("Headrace[") for label in pins.sources)
         for source, offset in enumerate(offsets):
             if match := _FILE_OFFSET.fullmatch(offset):
-                entry = f"sources/{source}/{match[1]}"
-                if not (self.store.stat(entry) or self.store.stat(f"{entry}.compact")):
-                    raise self._refusal(f"is damaged: it lacks {entry}")
+                entries = [
+                    f"sources/{n}/{match[1]}" for n in (range(source + 1) if with_tables else [source])
+                ]
+                if not any(
+                    self.store.stat(entry) or self.store.stat(f"{entry}.compact") for entry in entries
+                ):
+                    raise self._refusal(f"is damaged: it lacks {entries[0]}")
 
     def _refusal(self, problem: str) -> CheckpointError:
         return CheckpointError(f"the checkpoint {self.store.location} {problem}", self._way_out)
+
+
+def _in_order(state: list[str]) -> list[str]:
+    """A group's keys are listed in the order of its sinks' names, which may change."""
+    return [step for step in state if not _KEYS_OF.search(step)] + sorted(filter(_KEYS_OF.search, state))

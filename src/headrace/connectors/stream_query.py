@@ -1,5 +1,6 @@
 """A Spark streaming query with its checkpoint and its locks: the part of a sink that no format changes."""
 
+import dataclasses
 import hashlib
 import os
 import threading
@@ -7,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from msgspec.structs import replace
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
@@ -15,9 +17,9 @@ from pyspark.sql.streaming.query import StreamingQuery
 from headrace.connectors.batch_report import BatchReport
 from headrace.connectors.sink_options import SinkOptions
 from headrace.connectors.stream_checkpoint import Pins, Standing, StreamCheckpoint
-from headrace.errors import SchemaError, UsageError
+from headrace.errors import CheckpointError, SchemaError, UsageError
 from headrace.failpoints import failpoint
-from headrace.log.identity import random_id
+from headrace.log.identity import Origin, random_id
 from headrace.maintenance.scheduler import Scheduler
 from headrace.maintenance.tasks import Task
 from headrace.spark.checkpoints import quick_checkpoints
@@ -28,6 +30,7 @@ from headrace.spark.plans import shape_of
 from headrace.spark.stores import hadoop_url
 from headrace.storage.locations import open_store
 from headrace.storage.store import Store
+from headrace.streaming.placement import UNNAMED, Placement, PlacementRecord
 
 PYTHON_WAY_OUT = (
     "Going on could lose or double rows. Put back what was changed, or pass reset=True "
@@ -54,7 +57,7 @@ class CheckpointedStream(ABC):
         self,
         name: str,
         sinks: Mapping[str, SinkOptions],
-        checkpoint: str | os.PathLike[str],
+        checkpoint: str | os.PathLike[str] | Placement,
         *,
         inputs: Sequence[str] = (),
         on_batch: Callable[[BatchReport], None] | None = None,
@@ -63,8 +66,13 @@ class CheckpointedStream(ABC):
         self.name = name
         self.query: StreamingQuery | None = None
         self._sinks, self._inputs, self._on_batch = sinks, list(inputs), on_batch
+        self._placement = (
+            checkpoint if isinstance(checkpoint, Placement) else Placement(os.fspath(checkpoint), name)
+        )
+        self._keys: dict[str, str] = {}
+        self._origin: Origin | None = None
         self._checkpoint = StreamCheckpoint(
-            open_store(checkpoint),
+            open_store(self._placement.folder),
             way_out
             or "Going on could lose or double rows. Put back what was changed, or run with "
             f"--reset {next(iter(sinks))} to empty the table and load it again.",
@@ -107,14 +115,17 @@ class CheckpointedStream(ABC):
     def check(self, rows: DataFrame | None = None) -> None:
         """Take the locks, and raise whatever `start` would about the checkpoint and the tables. Changes none."""
         with self._closing_on_error():
-            self._checkpoint.check_standings(self._found())
+            tables = self._found()
+            self._checkpoint.check_standings(tables)
+            self._check_is_new(tables, rows)
             if rows is not None:
-                self._checkpoint.check_query(self._pins(rows, 0, {}))
+                self._checkpoint.check_query(self._pins(rows, 0, {}), self._placement.same_source)
             try:
                 self._check_tables()
             except SchemaError as error:
                 remedy = f"{error.remedy} Or set schema_evolution = true, or --reset the sink."
                 raise SchemaError(error.problem, remedy) from None
+            self._placement.checked()
 
     def open(self, rows: DataFrame | None = None) -> Mapping[str, Standing]:
         """Check, create the tables that are missing, and give all of them their options."""
@@ -136,7 +147,8 @@ class CheckpointedStream(ABC):
             raise UsageError("these rows are not a stream", "Use append or overwrite.")
         tables = self.open(rows)
         with self._closing_on_error(), explained():
-            pins = self._pins(rows, self._writer(tables), tables)
+            pins = self._placed(self._pins(rows, self._writer(tables), tables), rows)
+            self._origin = pins.placement.origin
             failpoint("stream.opened")
             self._checkpoint.pin(pins)
             failpoint("stream.pinned")
@@ -210,8 +222,10 @@ class CheckpointedStream(ABC):
                 failpoint("stream.batch_committed")
                 for report in reports if self._on_batch else ():
                     self._on_batch(report)  # type: ignore[misc]
+                self._placement.committed()
             except Exception as error:
                 self._error = error
+                self._placement.failed(error)
                 raise RuntimeError(carry(error)) from None
 
     def _close_at_end(self) -> None:
@@ -229,12 +243,55 @@ class CheckpointedStream(ABC):
             self._locked.add("")
         return self._find_tables()
 
-    def _lock(self, sink: str, table: Store) -> None:
-        """Lock at the table too, against a runner with another checkpoint, or with a copy of this one."""
-        if sink not in self._locked:
-            path = f"_headrace/locks/{hashlib.sha256(sink.encode()).hexdigest()[:32]}"
+    def _lock(self, sink: str, table_id: str, table: Store | None) -> str:
+        """Return the sink's key in its table.
+
+        Lock at the table too, against a runner with another checkpoint, or with a copy of this one.
+        """
+        if sink not in self._keys:
+            self._keys[sink] = self._checkpoint.claim(sink, table_id) or self._placement.new_key(
+                sink, table_id
+            )
+        key = self._keys[sink]
+        if table and sink not in self._locked:
+            path = f"_headrace/locks/{hashlib.sha256(key.encode()).hexdigest()[:32]}"
             self._locks.enter_context(table.exclusively(path, f"the sink {sink}"))
             self._locked.add(sink)
+        return key
+
+    def _check_is_new(self, tables: Mapping[str, Standing | None], rows: DataFrame | None) -> None:
+        """Refuse a new checkpoint for a table that has batches of these sources, from a stream that is gone."""
+        others = [
+            (sink, key, theirs, table.table_id)
+            for sink, table in tables.items()
+            if table and not self._sinks[sink].own_progress and self._sinks[sink].write_mode != "overwrite"
+            for key, theirs in table.others.items()
+        ]
+        if not others or self._checkpoint.last("offsets") >= 0:
+            return
+        if (ours := self._placement.record(rows).origin) is None:
+            return
+        running = {key for stream in list(_started) for key in stream._keys.values()}
+        for sink, key, theirs, table_id in others:
+            if theirs and (theirs.sources != ours.sources or not ours.resumes(theirs)):
+                continue
+            beside = key in running and theirs is not None and theirs.query != ours.query
+            if not (beside or self._placement.accounts_for(key, table_id)):
+                raise CheckpointError(
+                    f"the checkpoint {self._checkpoint.store.location} is new, and the table of {sink} already has "
+                    f"batches of {key}, which {'read' if theirs else 'may have read'} the same source",
+                    f"Going on could double their rows. {self._placement.if_renamed}",
+                )
+
+    def _placed(self, pins: Pins, rows: DataFrame) -> Pins:
+        pinned, record = self._checkpoint.pins(), self._placement.record(rows)
+        earlier = pinned.placement if pinned else PlacementRecord()
+        if record.origin and earlier.origin and self._checkpoint.last("offsets") >= 0:
+            # Once a stream has begun, an edit of its start moves nothing.
+            record = replace(record, origin=dataclasses.replace(record.origin, start=earlier.origin.start))
+        self._placement.starting(earlier)
+        keys = {sink: key for sink, key in self._keys.items() if key != sink}
+        return replace(pins, keys=keys, placement=record)
 
     def _writer(self, tables: Mapping[str, Standing]) -> int:
         """Return the checkpoint's id. A new checkpoint takes the one that a reset left in the tables."""
@@ -277,4 +334,4 @@ def stream_name(checkpoint: Store) -> str:
     """Return the name by which a table knows a stream that was given none. A checkpoint that moves keeps it."""
     if (pins := StreamCheckpoint(checkpoint, PYTHON_WAY_OUT).pins()) and pins.tables:
         return next(iter(pins.tables))
-    return f"stream-{hashlib.sha256(checkpoint.location.encode()).hexdigest()[:16]}"
+    return f"{UNNAMED}{hashlib.sha256(checkpoint.location.encode()).hexdigest()[:16]}"

@@ -1,22 +1,26 @@
 """Exactly once: who wrote which batch, kept in the table as txn actions.
 
 Txn actions need no table feature, and every Delta engine carries them through its checkpoints. A stream
-keeps four, under `headrace.sink.v1/NAME/`:
+keeps these, under `headrace.sink.v1/KEY/`:
 
     writer    the id of the checkpoint that feeds this sink
     runner    the fencing token of the process that committed last
     offsets   a digest of the last batch's source offsets
     WRITER    the last batch's number
+    origin.*  the digests of its `Origin`
 """
 
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 
 from headrace.errors import CheckpointError, SinkBusyError
 from headrace.log.snapshot import Snapshot
 from headrace.protocol.actions import Txn
-from headrace.units import now_millis
+
+# Under delta.setTransactionRetentionDuration, other engines drop a txn action whose `lastUpdated` is old or
+# absent, and the write that it records could then land again. So ours are dated at the end of the year 9999.
+_NEVER_EXPIRES = 253_402_214_400_000
 
 
 def random_id() -> int:
@@ -35,7 +39,7 @@ class Epoch:
         return last is not None and self.epoch <= last.version
 
     def actions(self) -> list[Txn]:
-        return [Txn(app_id=self.writer, version=self.epoch, last_updated=now_millis())]
+        return [Txn(app_id=self.writer, version=self.epoch, last_updated=_NEVER_EXPIRES)]
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,36 @@ class Progress:
         numbers = {"writer": self.writer, "runner": self.runner}
         if self.batch >= 0:
             numbers |= {"offsets": self.offsets, str(self.writer): self.batch}
-        now = now_millis()
-        return [Txn(app_id=_app_id(sink, key), version=n, last_updated=now) for key, n in numbers.items()]
+        return _actions(sink, numbers)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Digests of what a stream is, whatever it is called."""
+
+    sources: int
+    start: int
+    """Where it was told to begin in them, or 0."""
+
+    program: int
+    """The pipeline file, or the name that a program gave the stream."""
+
+    query: int
+
+    @staticmethod
+    def of(sink: str, snapshot: Snapshot) -> "Origin | None":
+        transactions = snapshot.transactions()
+        found = [transactions.get(_app_id(sink, f"origin.{field.name}")) for field in fields(Origin)]
+        return Origin(*(txn.version for txn in found if txn)) if all(found) else None
+
+    def resumes(self, earlier: "Origin") -> bool:
+        """Say whether this is an earlier stream of the same sources and table, and not a second one."""
+        return self.start in (0, earlier.start) and (
+            self.program == earlier.program or self.query == earlier.query
+        )
+
+    def actions(self, sink: str) -> list[Txn]:
+        return _actions(sink, {f"origin.{name}": number for name, number in asdict(self).items()})
 
 
 @dataclass(frozen=True)
@@ -78,6 +110,9 @@ class StreamBatch:
     progress: Progress
     predecessor: int | None
     """The fencing token that the table had when this runner started."""
+
+    origin: Origin | None = None
+    """Given with a runner's first batch."""
 
     def is_applied(self, head: Snapshot) -> bool:
         return self.repeats(Progress.of(self.sink, head), head.log.name)
@@ -101,7 +136,7 @@ class StreamBatch:
         return False
 
     def actions(self) -> list[Txn]:
-        return self.progress.actions(self.sink)
+        return [*self.progress.actions(self.sink), *(self.origin.actions(self.sink) if self.origin else ())]
 
 
 def restarted(sink: str, table: Snapshot, writer: int) -> list[Txn]:
@@ -109,10 +144,21 @@ def restarted(sink: str, table: Snapshot, writer: int) -> list[Txn]:
 
     The table's other sinks lose their rows too, so their checkpoints are disowned.
     """
-    names = (re.fullmatch(_app_id("(.+)", "writer"), app_id) for app_id in table.transactions())
-    others = {name[1] for name in names if name} - {sink}
+    others = sinks_of(table) - {sink}
     disowned = (txn for name in sorted(others) for txn in Progress(random_id(), random_id()).actions(name))
     return [*Progress(writer, random_id()).actions(sink), *disowned]
+
+
+def sinks_of(table: Snapshot) -> set[str]:
+    """Return the keys under which a table has progress."""
+    names = (re.fullmatch(_app_id("(.+)", "writer"), app_id) for app_id in table.transactions())
+    return {name[1] for name in names if name}
+
+
+def _actions(sink: str, numbers: dict[str, int]) -> list[Txn]:
+    return [
+        Txn(app_id=_app_id(sink, key), version=n, last_updated=_NEVER_EXPIRES) for key, n in numbers.items()
+    ]
 
 
 def _app_id(sink: str, key: object) -> str:

@@ -1,14 +1,15 @@
 """A Spark streaming query that feeds one table of a native format, exactly once.
 
-The table keeps a sink's progress in the mark `sink.v1.NAME`. Each batch's commit replaces the mark, and only
-if it still has the value that this process last saw, which fences out any other.
+The table keeps a sink's progress in the mark `sink.v1.KEY`. Each batch's commit replaces the mark, and only
+if it still has the value that this process last saw, which fences out any other. `origin.v1.KEY` has its origin.
 """
 
 import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -21,12 +22,17 @@ from headrace.connectors.stream_checkpoint import Standing
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import CheckpointError, CommitUnknownError, ConflictError, CorruptTableError
 from headrace.failpoints import failpoint
-from headrace.log.identity import Progress, StreamBatch, random_id
+from headrace.log.identity import Origin, Progress, StreamBatch, random_id
 from headrace.maintenance.tasks import Task
 from headrace.protocol.schema import StructType
 from headrace.spark.arrival import in_arrival_order
+from headrace.spark.materialized import materialized
+from headrace.streaming.placement import Placement
 
 _MARK = "sink.v1."
+_ORIGIN = "origin.v1."
+
+Mark = TypeVar("Mark", Progress, Origin)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class NativeStream(CheckpointedStream):
     def __init__(
         self,
         target: NativeTarget,
-        checkpoint: str | os.PathLike[str],
+        checkpoint: str | os.PathLike[str] | Placement,
         *,
         inputs: Sequence[str] = (),
         on_batch: Callable[[BatchReport], None] | None = None,
@@ -52,22 +58,23 @@ class NativeStream(CheckpointedStream):
     ) -> None:
         sinks = {target.name: target.options}
         super().__init__(target.name, sinks, checkpoint, inputs=inputs, on_batch=on_batch, way_out=way_out)
-        self._target, self._table, self._mark = target, target.table, _MARK + target.name
+        self._target, self._table = target, target.table
         self._head: Head | None = None
         self._progress: Progress | None = None
 
+    @property
+    def _mark(self) -> str:
+        return _MARK + self._keys[self.name]
+
     def _find_tables(self) -> dict[str, Standing | None]:
-        if self._table.head() is None:
-            self._head = None
-            return {self.name: None}
-        return {self.name: self._locked_standing()}
+        self._head = self._table.head()
+        return {self.name: self._locked_standing(self._head) if self._head else None}
 
     def _check_tables(self) -> None:
         self._table.check(self._target.schema, self._target.options, self._head)
 
     def _open_tables(self) -> dict[str, Standing]:
-        self._table.open(self._target.schema, self._target.options)
-        return {self.name: self._locked_standing()}
+        return {self.name: self._locked_standing(self._table.open(self._target.schema, self._target.options))}
 
     def _empty_tables(self, writer: int) -> None:
         if self._head is None:
@@ -94,7 +101,10 @@ class NativeStream(CheckpointedStream):
             self._selected(rows).write.format("noop").mode("overwrite").save()
             written = None
         else:
-            with in_arrival_order(rows) if self._target.options.keyed else nullcontext(rows) as ordered:
+            options = self._target.options
+            # An overwrite first asks whether there are rows, and a batch must be computed only once.
+            held = materialized if options.write_mode == "overwrite" else nullcontext
+            with in_arrival_order(rows) if options.keyed else held(rows) as ordered:
                 written = despite_conflicts(lambda: self._attempt(ordered, identity))
         assert self._head is not None
         done = written or Written(self._head.version, 0, 0, 0)
@@ -109,7 +119,10 @@ class NativeStream(CheckpointedStream):
         options, name = self._target.options, self._table.name
         rows = self._selected(batch)
         last = _text(self._progress) if self._progress else None
-        marking = Marking({self._mark: last}, {self._mark: _text(identity.progress)})
+        marks = {self._mark: _text(identity.progress)}
+        if self._origin:
+            marks[_ORIGIN + self._keys[self.name]] = _text(self._origin)
+        marking = Marking({self._mark: last}, marks)
         replace = options.write_mode == "overwrite" and (self._complete or not rows.isEmpty())
         try:
             failpoint("native.writing")
@@ -131,11 +144,15 @@ class NativeStream(CheckpointedStream):
     def _selected(self, batch: DataFrame) -> DataFrame:
         return self._target.select(batch) if self._target.select else batch
 
-    def _locked_standing(self) -> Standing:
-        if store := self._table.store():
-            self._lock(self.name, store)
+    def _locked_standing(self, found: Head) -> Standing:
+        key = self._lock(self.name, found.id, self._table.store())
         head = self._look(same_table=False)
-        return Standing(head.id, self._progress)
+        sinks = (mark.removeprefix(_MARK) for mark in head.marks if mark.startswith(_MARK))
+        progress = {sink: self._read(head, _MARK + sink, Progress) for sink in sinks if sink != key}
+        others = (sink for sink, theirs in progress.items() if theirs and theirs.batch >= 0)
+        return Standing(
+            head.id, self._progress, {sink: self._read(head, _ORIGIN + sink, Origin) for sink in others}
+        )
 
     def _look(self, *, same_table: bool) -> Head:
         head = self._table.head()
@@ -144,18 +161,19 @@ class NativeStream(CheckpointedStream):
                 f"{self._table.name} was dropped or replaced under the sink {self.name}",
                 f"Run with --reset {self.name} to load it again.",
             )
-        self._head, self._progress = head, self._read(head.marks.get(self._mark))
+        self._head, self._progress = head, self._read(head, self._mark, Progress)
         return head
 
-    def _read(self, mark: str | None) -> Progress | None:
+    def _read(self, head: Head, name: str, kind: type[Mark]) -> Mark | None:
+        mark = head.marks.get(name)
         try:
-            return None if mark is None else Progress(*map(int, mark.split(" ")))
+            return None if mark is None else kind(*map(int, mark.split(" ")))
         except (ValueError, TypeError):
             raise CorruptTableError(
-                f"the mark {self._mark} of {self._table.name} is damaged: {mark!r}",
+                f"the mark {name} of {self._table.name} is damaged: {mark!r}",
                 "Restore it from the table's earlier metadata.",
             ) from None
 
 
-def _text(progress: Progress) -> str:
-    return f"{progress.writer} {progress.runner} {progress.batch} {progress.offsets}"
+def _text(mark: Progress | Origin) -> str:
+    return " ".join(map(str, astuple(mark)))

@@ -1,0 +1,112 @@
+"""What a flow reads, computes and writes, in terms that outlast the names in its pipeline file."""
+
+import hashlib
+import re
+from functools import cached_property
+
+from headrace.connectors.files.folder import Folder
+from headrace.log.identity import Origin
+from headrace.pipeline.definitions import SelectDefinition, ViewDefinition
+from headrace.pipeline.flows import Flow, Pace
+from headrace.pipeline.graph import Graph, Motion, Node
+from headrace.pipeline.jobs import Context
+from headrace.pipeline.settings import FilesSource, RejectsSink, Sink, TableRef, TableSource, TopicSink
+from headrace.storage.credentials import is_storage_option
+from headrace.streaming.placement import digest
+from headrace.streaming.relocation import seen_from
+
+BOUNDED_QUERY = "a bounded query "
+"""With its `definition`, this is pinned as a source of a sink that is written once."""
+
+_STARTS = ("starting_offsets", "since_version", "until_version", "version", "timestamp")
+_TEXT_OR_NAME = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\w+""")
+
+
+class FlowIdentity:
+    def __init__(self, context: Context, flow: Flow) -> None:
+        self.flow, self._context, self._graph = flow, context, context.graph
+        self.sources = [
+            node
+            for node in self._graph.inputs(flow.names)
+            if not isinstance(node, ViewDefinition | SelectDefinition)
+            and (flow.pace is not Pace.STREAM or self._graph.motion(node.name) is Motion.STREAM)
+        ]
+        """What its progress is counted in: a stream's lookups are left out."""
+        self.destinations = {_destination(sink) for sink in flow.sinks}
+        self.targets = digest(sorted(self.destinations))
+
+    @cached_property
+    def table_ids(self) -> set[str]:
+        """Those of its tables that exist."""
+        tables = (sink.table for sink in self.flow.sinks if not isinstance(sink, TopicSink | RejectsSink))
+        return set(filter(None, map(self.id_of, tables)))
+
+    def reads(self) -> list[str]:
+        return sorted({label for node in self.sources for label in self._labels(node)})
+
+    def origin(self) -> Origin | None:
+        """Return None for a flow that may start again from nothing, since it would double no row."""
+        first = self.flow.sinks[0]
+        if self.flow.pace is Pace.FULL or isinstance(first, RejectsSink):
+            return None
+        start = sorted(
+            f"{name}={node.written[name].value}"
+            for node in self.sources
+            for name in _STARTS
+            if name in node.written
+        )
+        file = seen_from(self._context.plan.checkpoints.location, str(first.place.document.path.resolve()))
+        query = definition(self._graph, self.flow, anonymous=True)
+        return Origin(digest(self.reads()), digest(start) if start else 0, digest(file), digest(query))
+
+    def id_of(self, table: TableRef) -> str | None:
+        tables = self._context.tables
+        if table.native:
+            head = tables.native(self._context.spark, table.native).head()
+            return head.id if head else None
+        log = tables.address(table).find()
+        return log.snapshot().metadata.id if log else None
+
+    def _labels(self, node: Node) -> list[str]:
+        if isinstance(node, FilesSource):
+            return [f"FileSource[{Folder(node.options.location).pattern}]"]
+        if isinstance(node, TableSource | Sink):
+            return [f"table {self.id_of(node.table)}"]
+        return self._context.plan.topics[node.name].identity
+
+
+def definition(graph: Graph, flow: Flow, *, anonymous: bool = False) -> str:
+    """Identify what a flow computes, whatever the layout and comments of its SQL.
+
+    An `anonymous` digest is also the same whatever its sources, views and earlier sinks are called.
+    """
+    inputs = graph.inputs(flow.names)
+    numbers = {n.name: f"#{i}" for i, n in enumerate(inputs) if anonymous and getattr(n, "declared", True)}
+
+    def text(sql: str) -> str:
+        return _TEXT_OR_NAME.sub(lambda word: numbers.get(word[0].lower(), word[0]), sql)
+
+    facts: list[object] = [text(sink.query.essence) for sink in flow.sinks]
+    facts += [(e.action.value, e.predicate) for sink in flow.sinks for e in sink.expectations]
+    for node in inputs:
+        if isinstance(node, FilesSource | TableSource):
+            written = ((name, given.value) for name, given in node.written.items() if not _is_login(name))
+            facts += [str(node.columns), sorted(written)]
+        elif isinstance(node, ViewDefinition):
+            facts.append(text(node.query.essence))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _destination(sink: Sink) -> str:
+    if isinstance(sink, TopicSink):
+        return f"{sink.topic.topic} at {sorted(sink.topic.bootstrap_servers)}"
+    return sink.table.key
+
+
+def _is_login(option: str) -> bool:
+    """Keys and tokens are renewed, and the rows stay the same."""
+    return is_storage_option(option) or option in (
+        "catalog_token",
+        "catalog_credential",
+        "catalog_properties",
+    )

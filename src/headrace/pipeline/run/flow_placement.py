@@ -1,0 +1,248 @@
+"""Finding a flow's checkpoint by its tables and sources, so that a rename or a move keeps its place.
+
+A checkpoint's folder is named for the flow that made it, and is never moved: its record says which flow has it
+now. A flow without a checkpoint takes over one that has the same table and source, and that no flow of the
+pipeline keeps.
+"""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from enum import Enum, auto
+from functools import cached_property
+
+from pyspark.sql import DataFrame
+
+from headrace.connectors.stream_checkpoint import Pins, StreamCheckpoint
+from headrace.errors import CheckpointError, StorageError
+from headrace.log.consumers import drop_consumer, list_consumers, register_consumer
+from headrace.pipeline.flows import Flow, Pace
+from headrace.pipeline.jobs import Context
+from headrace.pipeline.relations import delta_options
+from headrace.pipeline.run.flow_identity import BOUNDED_QUERY, FlowIdentity, definition
+from headrace.pipeline.settings import Sink, TableSource
+from headrace.storage.locations import open_store
+from headrace.storage.store import Store
+from headrace.streaming.placement import Placement, PlacementRecord
+from headrace.streaming.relocation import moved_along
+
+logger = logging.getLogger(__name__)
+
+_CHECKPOINT = re.compile(r"\w+(\.group)?(~\d+)?")
+_FOLDER = re.compile(r"FileSource\[(.*)\]", re.DOTALL)
+_TABLE = re.compile(r"Headrace\[\w+ of (table .*?)(?: at version -?\d+)?\]")
+_TICKS = re.compile(r"FileSource\[.*\.ticks\]", re.DOTALL)
+_ESCAPED = re.compile(r"\\(.)")
+
+
+class _Match(Enum):
+    NONE = auto()
+    EXACT = auto()
+    """The same sources, start and query."""
+    EDITED = auto()
+    """The same sources and start, in the same pipeline file."""
+    DOUBTFUL = auto()
+
+
+class FlowPlacement(Placement):
+    def __init__(self, context: Context, flow: Flow) -> None:
+        self._context, self._flow, self._store = context, flow, context.plan.checkpoints
+        self._identity = FlowIdentity(context, flow)
+        self._folder_name = self._find()
+        super().__init__(self._store.locate(self._folder_name), flow.name)
+        self.if_renamed = (
+            f"Put its checkpoint back, or run with --reset {flow.names[0]} to empty the table and load it again. "
+            f"If {flow.names[0]} is another sink, set own_progress = true on it."
+        )
+
+    def record(self, rows: DataFrame | None) -> PlacementRecord:
+        return PlacementRecord(
+            origin=self._identity.origin(),
+            flow=self._flow.name,
+            location=self.folder,
+            reads=self._identity.reads(),
+            targets=self._identity.targets,
+            consumers={name: table_id for name, table_id, _ in self._consumers(self._flow.name)},
+        )
+
+    def new_key(self, sink: str, table_id: str) -> str:
+        taken = self._keys_of_others(table_id)
+        return next(key for key in _numbered(sink) if key not in taken)
+
+    def accounts_for(self, key: str, table_id: str) -> bool:
+        writers = (writer for sink in self._flow.sinks for writer in self._context.graph.writers(sink))
+        return any(writer.name == key for writer in writers) or key in self._keys_of_others(table_id)
+
+    def same_source(self, before: str, now: str, earlier: PlacementRecord) -> bool:
+        if before != now and before.startswith(BOUNDED_QUERY) and now.startswith(BOUNDED_QUERY):
+            origin = self._identity.origin()
+            return bool(origin and earlier.origin and origin.query == earlier.origin.query)
+        return bool(_TICKS.fullmatch(before) and _TICKS.fullmatch(now)) or _same(
+            before, now, earlier, self.folder
+        )
+
+    def starting(self, earlier: PlacementRecord) -> None:
+        """Hand on what was held under other consumers' names, which would keep vacuum waiting for nobody."""
+        owner = earlier.flow or self._folder_name
+        if owner != self._flow.name and any(flow.name == owner for flow in self._context.plan.pipeline.flows):
+            return
+        current = self._consumers(self._flow.name)
+        old = earlier.consumers or {name: table_id for name, table_id, _ in self._consumers(owner)}
+        stale = {
+            name: table_id for name, table_id in old.items() if all(name != own for own, _, _ in current)
+        }
+        for name, table_id, table in current if stale else ():
+            for held in list_consumers(table):
+                if stale.get(held.name) == table_id and register_consumer(table, name, held.needs_version):
+                    drop_consumer(table, held.name)
+
+    def _consumers(self, flow: str) -> list[tuple[str, str, Store]]:
+        """Return its name in each Delta table that it follows, were it called `flow`, and that table's id and store."""
+        named = (
+            (node, filter(None, (delta_options(node).consumer, flow, node.name))) for node in self._followed
+        )
+        return [
+            (".".join(parts), log.snapshot().metadata.id, log.store)
+            for node, parts in named
+            if (log := self._context.tables.address(node.table).find())
+        ]
+
+    @cached_property
+    def _followed(self) -> list[TableSource | Sink]:
+        sources = self._identity.sources if self._flow.pace is Pace.STREAM else ()
+        return [node for node in sources if isinstance(node, TableSource | Sink) and not node.table.native]
+
+    def _find(self) -> str:
+        name, identity = self._flow.name, self._identity
+        named = self._pins(name)
+        if named and _keeps(identity, name, named):
+            return name
+        found = self._checkpoints()
+        if kept := _kept(identity, found):
+            return kept
+        others = [FlowIdentity(self._context, f) for f in self._context.plan.pipeline.flows if f.name != name]
+        keeping = [(other, _kept(other, found)) for other in others]
+        unplaced = [other for other, folder in keeping if folder is None]
+        free = {folder: pins for folder, pins in found.items() if all(folder != kept for _, kept in keeping)}
+        if inherited := self._inherited(free, unplaced):
+            return inherited
+        # Its own checkpoint refuses a sink that was given another table, unless a new sink goes on with the old one.
+        for folder, pins in free.items():
+            if _owner(folder, pins) == name and not any(_writes(other, pins) for other in unplaced):
+                return folder
+        return next(folder for folder in _numbered(name) if folder not in found)
+
+    def _inherited(self, free: dict[str, Pins], unplaced: list[FlowIdentity]) -> str | None:
+        """Return the checkpoint of the flow that this one was, before it was renamed."""
+        matches = {}
+        for folder, pins in free.items():
+            match = self._match(self._identity, folder, pins)
+            if match in (_Match.EDITED, _Match.DOUBTFUL):
+                rivals = {self._match(other, folder, pins) for other in unplaced} - {_Match.NONE}
+                match = _Match.NONE if _Match.EXACT in rivals else _Match.DOUBTFUL if rivals else match
+            if match is not _Match.NONE:
+                matches[folder] = match
+        matches = {folder: match for folder, match in matches.items() if match is _Match.EXACT} or matches
+        if not matches:
+            return None
+        folder, name = next(iter(matches)), self._flow.names[0]
+        if self._flow in self._context.plan.resets:
+            return folder if matches[folder] is _Match.EXACT else None
+        owners = " or ".join(_owner(each, free[each]) for each in matches)
+        if len(matches) > 1 or matches[folder] is _Match.DOUBTFUL:
+            raise CheckpointError(
+                f"{self._flow.name} has no checkpoint, and may be {owners} under a new name: "
+                "it reads the same source into the same table",
+                "If it is, run once under the old name, and then rename it in a run without other edits. "
+                f"If it is another sink, set own_progress = true on it. --reset {name} loads the table again.",
+            )
+        logger.warning(
+            "%s goes on from the place of %s, in %s", self._flow.name, owners, self._store.locate(folder)
+        )
+        return folder
+
+    def _match(self, identity: FlowIdentity, folder: str, pins: Pins) -> _Match:
+        if not _writes(identity, pins) or (origin := identity.origin()) is None:
+            return _Match.NONE
+        earlier, flow = pins.placement, identity.flow
+        bounded = [label for label in pins.sources if label.startswith(BOUNDED_QUERY)]
+        before, now = earlier.reads or _reads_of(pins), identity.reads()
+        shared = [
+            old for old in before if any(_same(old, new, earlier, self._store.locate(folder)) for new in now)
+        ]
+        whole = len(shared) == len(before) == len(now) and bool(bounded) == (flow.pace is Pace.ONCE)
+        if earlier.origin:
+            if (now and not shared) or not origin.resumes(earlier.origin):
+                return _Match.NONE
+            if whole and origin.query == earlier.origin.query:
+                return _Match.EXACT
+            # The edit of a sink that is written once would never show.
+            match = _Match.EDITED if whole and not bounded else _Match.DOUBTFUL
+        elif bounded == [BOUNDED_QUERY + definition(self._context.graph, flow)]:
+            return _Match.EXACT
+        elif shared or (bounded and flow.pace is Pace.ONCE):
+            # This checkpoint has no record of where it began, or of what a bounded query read.
+            match = _Match.EDITED if whole and not bounded and not origin.start else _Match.DOUBTFUL
+        else:
+            return _Match.NONE
+        return _Match.NONE if any(sink.options.own_progress for sink in flow.sinks) else match
+
+    def _keys_of_others(self, table_id: str) -> set[str]:
+        return {
+            pins.key_of(sink)
+            for folder, pins in self._checkpoints().items()
+            for sink, written in pins.tables.items()
+            if written == table_id and folder != self._folder_name
+        }
+
+    def _checkpoints(self) -> dict[str, Pins]:
+        folders = filter(_CHECKPOINT.fullmatch, self._store.names(""))
+        return {folder: pins for folder in folders if (pins := self._pins(folder))}
+
+    def _pins(self, folder: str) -> Pins | None:
+        """One that cannot be read is for its own flow to refuse. Its table still says whose rows it has."""
+        try:
+            return StreamCheckpoint(open_store(self._store.locate(folder)), "").pins()
+        except (CheckpointError, StorageError) as error:
+            if error.retryable:
+                raise
+            return None
+
+
+def _owner(folder: str, pins: Pins) -> str:
+    return pins.placement.flow or folder
+
+
+def _writes(identity: FlowIdentity, pins: Pins) -> bool:
+    """Say whether a checkpoint fed one of a flow's tables, or its topic."""
+    if not pins.tables:
+        return pins.placement.targets == identity.targets
+    return not identity.table_ids.isdisjoint(pins.tables.values())
+
+
+def _keeps(identity: FlowIdentity, folder: str, pins: Pins) -> bool:
+    return _owner(folder, pins) == identity.flow.name and (
+        pins.placement.targets == identity.targets or _writes(identity, pins)
+    )
+
+
+def _kept(identity: FlowIdentity, found: dict[str, Pins]) -> str | None:
+    return next((folder for folder, pins in found.items() if _keeps(identity, folder, pins)), None)
+
+
+def _reads_of(pins: Pins) -> list[str]:
+    """Return what `FlowIdentity.reads` would have, from the labels of a stream's sources."""
+    labels = (table[1] if (table := _TABLE.fullmatch(label)) else label for label in pins.sources)
+    return sorted({label for label in labels if " " in label or _FOLDER.fullmatch(label)})
+
+
+def _same(before: str, now: str, earlier: PlacementRecord, checkpoint: str) -> bool:
+    old, new = _FOLDER.fullmatch(before), _FOLDER.fullmatch(now)
+    if before == now or not (old and new):
+        return before == now
+    return moved_along(_ESCAPED.sub(r"\1", old[1]), _ESCAPED.sub(r"\1", new[1]), earlier.location, checkpoint)
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return itertools.chain([name], (f"{name}~{number}" for number in itertools.count(2)))

@@ -1,0 +1,90 @@
+"""Where a stream's checkpoint is, and by what its tables know the stream.
+
+Progress belongs to a source and a table. A table files it under a *key*: the name that the sink had when its
+checkpoint was made, which a rename does not change. Beside it is the stream's `Origin`, by which a stream with
+a new checkpoint is known for one that the table already has.
+"""
+
+import hashlib
+import re
+
+import msgspec
+from pyspark.sql import DataFrame
+
+from headrace.log.identity import Origin
+from headrace.spark.failures import explained
+from headrace.spark.plans import shape_of
+
+UNNAMED = "stream-"
+"""Starts the name of a stream that was given none."""
+
+# Expression ids and the addresses of Java objects differ from run to run.
+_INCIDENTAL = re.compile(r"#\d+L?|@[0-9a-f]+")
+
+
+class PlacementRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """What a checkpoint keeps of its placement. All but `origin` are for pipelines."""
+
+    origin: Origin | None = None
+    flow: str | None = None
+    """The sink or commit group that ran it last."""
+
+    location: str | None = None
+    reads: list[str] = []
+    targets: int = 0
+    """A digest of how the tables, or the topic, were named."""
+
+    consumers: dict[str, str] = {}
+    """The names under which it follows Delta tables, each with the table's id."""
+
+
+class Placement:
+    """The placement of a stream that a program starts with a checkpoint folder of its choice."""
+
+    if_renamed = (
+        "Give it its old checkpoint, or pass reset=True to empty the table and load it again. "
+        "If it is another stream, pass own_progress=True."
+    )
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.folder, self._name = folder, name
+
+    def record(self, rows: DataFrame | None) -> PlacementRecord:
+        if rows is None:
+            return PlacementRecord()
+        with explained():
+            sources = shape_of(rows).sources
+            plan = _INCIDENTAL.sub("", rows._jdf.queryExecution().analyzed().toString())
+        # A label such as "kafka" does not say what is read. The plan does.
+        reads = [*sorted(set(sources)), "" if all("[" in label for label in sources) else plan]
+        program = UNNAMED if self._name.startswith(UNNAMED) else self._name
+        return PlacementRecord(origin=Origin(digest(reads), 0, digest(program), digest(plan)))
+
+    def new_key(self, sink: str, table_id: str) -> str:
+        """Return the key of a sink that has no checkpoint."""
+        return sink
+
+    def accounts_for(self, key: str, table_id: str) -> bool:
+        """Say whether a table's progress under this key is known to be another stream's."""
+        return False
+
+    def same_source(self, before: str, now: str, earlier: PlacementRecord) -> bool:
+        """Say whether two labels of a source mean the same to a checkpoint."""
+        return before == now
+
+    def checked(self) -> None:
+        """Called with the locks held, when the checkpoint agrees with its tables."""
+
+    def starting(self, earlier: PlacementRecord) -> None:
+        """Called just before the checkpoint's record is replaced."""
+
+    def committed(self) -> None:
+        """Called after each batch."""
+
+    def failed(self, error: Exception) -> None:
+        """Called on the query's thread, with the error of a batch."""
+
+
+def digest(facts: object) -> int:
+    """Return a number that fits a txn action's version."""
+    return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8]) >> 1
