@@ -73,9 +73,9 @@ def test_quotes_keep_delimiters_quotes_backslashes_and_line_breaks(rows):
     assert rows("csv", 'id,name\n1,"a,""b""\nc\\"\n', PEOPLE) == [(1, 'a,"b"\nc\\')]
 
 
-def test_no_row_is_taken_for_a_comment_a_header_or_an_empty_one(rows):
-    found = rows("csv", "a,b\n#1,x\na,b\nNA,NA\n", "a STRING, b STRING", null_value="NA")
-    assert found == [("#1", "x"), ("a", "b"), (None, None)]
+def test_no_row_is_taken_for_a_comment_or_an_empty_one(rows):
+    found = rows("csv", "a,b\n#1,x\na,x\nNA,NA\n", "a STRING, b STRING", null_value="NA")
+    assert found == [("#1", "x"), ("a", "x"), (None, None)]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,8 @@ def test_a_new_column_is_refused_after_inference_and_announced_once_beside_decla
     assert "b.csv: its column born is not among" in refusal("csv", pinned=pinned)
     assert len(rows("csv", None, "id INT", pinned=pinned)) == 3
     assert caplog.messages == [
-        f"{landing}/b.csv has the new column 'born', which is left out. Declare it to keep it."
+        f"{landing}/a.csv has the column 'name', which is left out. Declare it to keep it.",
+        f"{landing}/b.csv has the column 'born', which is left out. Declare it to keep it.",
     ]
 
 
@@ -210,3 +211,39 @@ def test_a_zone_is_refused_by_an_abbreviation_that_several_have(rows, refusal):
     assert "such as BST" in refusal("csv", "at\n2024-07-02 13:05:00 BST\n", "at TIMESTAMP")
     [cest], [gmt] = rows("csv", "at\n2024-07-02 13:05:00 CET\n2024-07-02 11:05:00 GMT\n", "at TIMESTAMP")
     assert cest == gmt
+
+
+def test_a_header_that_comes_again_in_joined_files_is_skipped(source, rows, landing):
+    joined = 'id,name\n1,Ada\nid,name\n2,name\n\ufeff"ID","Name"\r\n3,Cy\n'
+    assert rows("csv", joined, "id STRING, name STRING") == [("1", "Ada"), ("2", "name"), ("3", "Cy")]
+    assert str(source("csv").columns) == "id BIGINT, name STRING"
+    assert rows("csv", "word\nward\nword\n", "word STRING") == [("ward",), ("word",)]
+
+
+def test_a_header_that_comes_again_in_another_order_stops_the_run(refusal):
+    message = refusal("csv", "a,b\n1,2\nb,a\n2,1\n", "a STRING, b STRING", on_bad_record="dead_letter")
+    assert "a.csv: a header comes again in it, with the columns in another order" in message
+
+
+def test_numbers_with_thousands_or_without_a_leading_zero_are_inferred(source):
+    first = '"1,234.50",.097,1,1.0E10,"1,2"\n' + "7,-.5,2,NaN,3\n" * 200
+    opened = source("csv", "total,rate,late,big,list\n" + first + '8,1,"2,000.25",1,4\n')
+    assert str(opened.columns) == "total DOUBLE, rate DOUBLE, late DOUBLE, big DOUBLE, list STRING"
+    found = opened.read().collect()
+    assert (tuple(found[0]), found[-1].late) == ((1234.5, 0.097, 1, 1e10, "1,2"), 2000.25)
+
+
+def test_values_that_keep_a_column_from_being_a_number_are_named_with_the_option_that_helps(source, caplog):
+    source("csv", 'price,people,zip,name\n"1,234.5","1,200",01234,Ada\n2,7,99999,Bo\nn/a,8,11111,7\n')
+    price, people = caplog.messages
+    assert all(part in price for part in ("'price'", "1 of its values, such as 'n/a'", "null_value"))
+    assert all(part in people for part in ("'people'", "'1,200'", "decimal_separator"))
+    advised = source("csv", null_value="n/a", decimal_separator=".")
+    assert str(advised.columns) == "price DOUBLE, people BIGINT, zip STRING, name STRING"
+
+
+def test_utf_16_without_a_mark_is_read_only_with_its_encoding(rows, refusal):
+    content = "id,name\n1,Zoë\n".encode("utf-16-le")
+    for options in ({}, {"encoding": "utf-16"}):
+        assert "encoding = 'utf-16le'" in refusal("csv", content, PEOPLE, **options)
+    assert rows("csv", content, PEOPLE, encoding="utf-16le") == [(1, "Zoë")]

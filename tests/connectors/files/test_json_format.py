@@ -21,7 +21,7 @@ def test_files_that_are_saved_in_different_ways_give_the_same_rows_in_one_source
         LINES.replace("1", '"1"').replace("\n", "\r").encode(),
         (json.dumps(RECORDS) + "\n[]").encode(),
         json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
-        json.dumps(RECORDS, indent=2).encode("utf-16-le"),
+        json.dumps(RECORDS, indent=2).encode("utf-16"),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     ]
     for number, content in enumerate(saved):
@@ -34,12 +34,6 @@ def test_a_key_that_is_spelled_another_way_is_not_read_as_null(refusal):
     assert "the key 'Full Name'" in refusal(
         "json", '{"id": 1, "Full Name": "Ada"}', "id INT, full_name STRING"
     )
-
-
-def test_a_new_key_beside_declared_columns_is_announced(source, caplog):
-    pinned = source("json", '{"id": 1, "unwanted": 2}', "id INT").layout
-    source("json", '{"id": 1, "unwanted": 2, "born": 1912}', "id INT", pinned).read()
-    assert [message.split("'")[1] for message in caplog.messages] == ["born"]
 
 
 def test_records_that_are_nested_too_deeply_are_refused(refusal):
@@ -126,3 +120,20 @@ def test_records_inside_a_wrapper_are_not_read_as_one_row_of_nulls(refusal):
 def test_a_key_that_only_some_records_spell_another_way_is_refused(refusal):
     content = '{"id":1,"full_name":"a"}\n{"id":2,"fullName":"b"}\n'
     assert "it has the key 'fullName'" in refusal("json", content, "id INT, full_name STRING")
+
+
+def test_a_document_whose_first_line_ends_with_one_of_its_items_is_one_record(rows, landing):
+    feed = '{"kind":"feed","items":[{"id":1},\n{"id":2}]}'
+    (landing / "long lines.json").write_text(feed.replace('"id"', " " * 70_000 + '"id"'))
+    (landing / "many lines.json").write_text(feed.replace("\n", "\n" + '{"id":3},\n' * 10_000))
+    found = rows("json", feed, "kind STRING, items ARRAY<STRUCT<id: INT>>")
+    assert sorted((kind, len(items)) for kind, items in found) == [("feed", 2), ("feed", 2), ("feed", 10_002)]
+
+
+def test_a_first_line_that_is_cut_short_does_not_take_in_the_records_below_it(rows):
+    content = '{"id":1,"name":\n{"id":2}\n{"id":3}\n'
+    assert rows("json", content, "id INT", on_bad_record="dead_letter") == [(2,), (3,)]
+
+
+def test_an_escaped_key_is_matched_in_any_case(rows):
+    assert rows("json", json.dumps({"Größe": 1, "id": 1}), "id INT, `größe` INT") == [(1, 1)]

@@ -29,13 +29,15 @@ IRREGULAR = [
 
 
 def test_only_a_line_that_both_readers_read_alike_is_plain():
-    pattern = plain_pattern(KEYS, parse_columns(COLUMNS), None).replace(r"\z", r"\Z")
+    pattern = plain_pattern(KEYS, parse_columns(COLUMNS), closed=False).replace(r"\z", r"\Z")
     assert [line for line in PLAIN + IRREGULAR if re.match(pattern, line)] == PLAIN
 
 
-@pytest.mark.parametrize(("keys", "only_keys"), [(["ID"], None), (["id", "new"], ["id"]), (['a"b'], None)])
-def test_no_line_is_plain_whose_keys_need_a_closer_look(keys, only_keys):
-    assert plain_pattern(keys, parse_columns(COLUMNS), only_keys) is None
+@pytest.mark.parametrize(
+    ("keys", "closed"), [(["ID"], False), (["id", "new"], True), (['a"b'], False), (["na_me"], False)]
+)
+def test_no_line_is_plain_whose_keys_need_a_closer_look(keys, closed):
+    assert plain_pattern(keys, parse_columns(COLUMNS), closed=closed) is None
 
 
 @pytest.mark.core

@@ -1,4 +1,4 @@
-"""How one CSV file is written, from its first records: delimiter, header, what is above it, and numbers.
+"""How one CSV file is written, from its first records: delimiter, header, and what is above it.
 
 Nothing is taken for a title that could be data. Where the records leave a doubt, the file is refused with the
 option that settles it.
@@ -18,18 +18,15 @@ from headrace.connectors.files.options import CsvOptions
 from headrace.connectors.files.samples import SAMPLE_BYTES, Sample
 from headrace.errors import BadRecordError
 
-# A number as it is written with each decimal separator. Thousands may be set apart.
-NUMBERS = {
-    ".": "[-+]?([0-9]+|[1-9][0-9]{0,2}([,' \xa0\u202f\u2019][0-9]{3})+)([.][0-9]+)?([eE][-+]?[0-9]+)?",
-    ",": "[-+]?([0-9]+|[1-9][0-9]{0,2}([.' \xa0\u202f\u2019][0-9]{3})+)(,[0-9]+)?([eE][-+]?[0-9]+)?",
-}
+BACKSLASH = (
+    "it has a backslash before a quote inside a value, as Spark's writer puts one",
+    "Set escape = '\\\\' or, if the backslash is part of the value, escape = '\"'.",
+)
+"""A problem and its remedy."""
 
 _DELIMITERS = ",;\t|"
 _RECORDS = 100
 _TITLE_RECORDS = 30
-_NUMBER = {separator: re.compile(pattern) for separator, pattern in NUMBERS.items()}
-_NEEDS_RESPELLING = re.compile("[0-9][,' \xa0\u202f\u2019][0-9]|[.]000$")
-_ONE_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 # A quoted value and, if it ends at a backslash with more text to come, the first of that text.
 _QUOTED = re.compile(rf'(?<![^{_DELIMITERS}\r\n])"(?:[^"]++|"")*+(?:(?<=\\)"([^\s{_DELIMITERS}])|")?')
 _FIGURES = re.compile(r"[-+]?\d[\d.,:/ -]*")
@@ -78,9 +75,14 @@ def find_header(sample: Sample, options: CsvOptions, columns: Sequence[str]) -> 
     if start >= len(records):
         if whole:
             return None
+        if not re.search("[\r\n]", text.strip()):
+            raise BadRecordError(
+                f"{sample.file}: its first line is longer than {SAMPLE_BYTES >> 10} KiB, the limit for a header",
+                "Shorten it, or deliver so many columns as Parquet.",
+            )
         raise BadRecordError(
-            f"{sample.file}: no header or record ends within its first {SAMPLE_BYTES:,} bytes",
-            "Close any quote that is open, and remove what is above the header.",
+            f"{sample.file}: its header does not end within {SAMPLE_BYTES >> 10} KiB, which is the limit",
+            "Remove what is above the header, and close any quote that is open.",
         )
     if not options.header:
         names = tuple(columns or (f"_c{i}" for i in range(len(records[start]))))
@@ -91,60 +93,14 @@ def find_header(sample: Sample, options: CsvOptions, columns: Sequence[str]) -> 
     return _header(sample, delimiter, records, start)
 
 
-def decimal_separator(file: str, rows: Rows, numeric: Sequence[int]) -> str | None:
-    """Return the separator that these columns show, or None if their numbers are plain or leave it open."""
-    shown: dict[str, str] = {}
-    for value in {row[i].strip() for row in rows for i in numeric if i < len(row)}:
-        fitting = [separator for separator, number in _NUMBER.items() if number.fullmatch(value)]
-        if len(fitting) == 1:
-            shown[fitting[0]] = min(value, shown.get(fitting[0], value))
-    if len(shown) == 2:
-        raise BadRecordError(
-            f"{file}: it writes numbers both like {shown['.']} and like {shown[',']}",
-            "Correct the file, or set decimal_separator to '.' or ','.",
-        )
-    return next(iter(shown), None)
-
-
-def semicolon_decimal(file: str, rows: Rows, numeric: Sequence[int], width: int) -> str | None:
-    """Semicolons often go with decimal commas, so 1.200 needs another column to say what it is."""
-    values = (row[i].strip() for row in rows for i in numeric if i < len(row))
-    if not (doubtful := next(filter(_ONE_GROUP.fullmatch, values), None)):
-        return None
-    if shown := decimal_separator(file, rows, columns_of_numbers(rows, width)):
-        return shown
-    raise BadRecordError(
-        f"{file}: nothing in it shows whether {doubtful} is a fraction",
-        "Set decimal_separator to '.' or ','.",
-    )
-
-
 def with_doubled_quotes(sample: Sample, options: CsvOptions) -> Sample:
     """Return a sample as RFC 4180 would have it. Backslashes before quotes need `escape` to be given."""
     if options.escape == "\\":
         return replace(sample, text=re.sub(r'\\([\\"])', r"\1\1", sample.text))
     suspects = _QUOTED.finditer(sample.text) if options.escape is None and '\\"' in sample.text else ()
     if any(value[1] not in (None, options.delimiter) for value in suspects):
-        raise BadRecordError(
-            f"{sample.file}: it has a backslash before a quote inside a value, as Spark's writer puts one",
-            "Set escape = '\\\\' or, if the backslash is part of the value, escape = '\"'.",
-        )
+        raise BadRecordError(f"{sample.file}: {BACKSLASH[0]}", BACKSLASH[1])
     return sample
-
-
-def is_plain(value: str) -> bool:
-    """Say whether a value needs no respelling, in a file with decimal points."""
-    return not _NEEDS_RESPELLING.search(value)
-
-
-def columns_of_numbers(rows: Rows, width: int) -> list[int]:
-    """Return the columns in which every value is a number, all with one decimal separator."""
-    found = []
-    for i in range(width):
-        values = {row[i].strip() for row in rows if i < len(row)} - {""}
-        if values and any(all(map(number.fullmatch, values)) for number in _NUMBER.values()):
-            found.append(i)
-    return found
 
 
 def has_quoted_line_break(sample: Sample, delimiter: str, *, lenient: bool) -> bool:
@@ -227,7 +183,8 @@ def _is_title(above: Rows, header: Sequence[str]) -> bool:
 
 
 def _header(sample: Sample, delimiter: str, records: Rows, start: int) -> Header:
-    names, rows = [name.strip() for name in records[start]], records[start + 1 :]
+    names = [name.strip() for name in records[start]]
+    rows = [row for row in records[start + 1 :] if row[1:] != records[start][1:] or len(row) < 2]
     as_written = csv.reader(io.StringIO(sample.text[:SAMPLE_BYTES], newline=""), delimiter=delimiter)
     written = next(islice(as_written, start, None), [])
     if any("\ufffd" in name for record in records[: start + 1] for name in record):

@@ -1,25 +1,25 @@
 """CSV by RFC 4180. Spark's reader splits it into text, and each file's columns are found by its own header."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame
 
+from headrace.connectors.decoding.undeclared import UndeclaredColumns
 from headrace.connectors.files import encodings
 from headrace.connectors.files.csv_dialect import (
-    NUMBERS,
+    BACKSLASH,
     Header,
-    columns_of_numbers,
-    decimal_separator,
     find_header,
     has_quoted_line_break,
-    is_plain,
-    semicolon_decimal,
     with_doubled_quotes,
 )
 from headrace.connectors.files.csv_inference import inferred_types
-from headrace.connectors.files.formats import FILE, FileFormat, Files, Load, Scan
+from headrace.connectors.files.csv_numbers import Numbers, find_numbers
+from headrace.connectors.files.folder_columns import folder_keys
+from headrace.connectors.files.formats import FILE, FileDialect, FileFormat, Files, Load, Scan
 from headrace.connectors.files.layout import Layout
+from headrace.connectors.files.line_check import LineCheck, scan_options
 from headrace.connectors.files.names import folded, positions
 from headrace.connectors.files.options import CsvOptions
 from headrace.connectors.files.samples import SAMPLE_BYTES, Sample, in_parallel, sample
@@ -31,11 +31,13 @@ from headrace.connectors.records.readings import (
     Reading,
     Records,
     about,
+    bound,
     well_formed,
 )
-from headrace.connectors.records.text_values import is_number, matches, typed
+from headrace.connectors.records.text_values import is_number, typed
 from headrace.errors import BadRecordError, UsageError, did_you_mean
 from headrace.protocol.schema import Field, StructType, sql_type
+from headrace.spark.failures import BAD_RECORD, explained
 from headrace.spark.literals import literal
 from headrace.storage.store import FileInfo, Store
 
@@ -43,14 +45,15 @@ _UNSPLIT = "_headrace_unsplit"
 _QUOTES_BYTES = 1 << 20
 _SURVEYED_FILES = 8
 _ESCAPED = r'\\[\\"]'
+_AROUND_NAMES = '\ufeff" '
 _JOINING = (
     f"'escape', {literal(chr(34))}, 'ignoreLeadingWhiteSpace', 'false', 'ignoreTrailingWhiteSpace', 'false'"
 )
 
 
 @dataclass(frozen=True)
-class CsvDialect:
-    """`places` has each column's position among the `names`, and `numbers` those to read by the `decimal`."""
+class CsvDialect(FileDialect):
+    """`places` has each column's position among the `names`. `check` is for what lies past the file's sample."""
 
     names: tuple[str, ...]
     places: tuple[int | None, ...]
@@ -60,16 +63,21 @@ class CsvDialect:
     spaced: bool = False
     above: tuple[str, ...] = ()
     must_be_empty: tuple[int, ...] = ()
-    decimal: str | None = None
-    numbers: tuple[int, ...] = ()
+    numbers: Numbers = field(default_factory=Numbers)
+    check: LineCheck | None = None
 
 
 class CsvFormat(FileFormat[CsvDialect]):
     """`loading` gives a way to read just these files, once."""
 
-    def __init__(self, store: Store, options: CsvOptions, loading: Callable[[Files], Load]) -> None:
-        super().__init__()
-        self._store, self._options, self._loading = store, options, loading
+    def __init__(
+        self,
+        store: Store,
+        options: CsvOptions,
+        undeclared: UndeclaredColumns,
+        loading: Callable[[Files], Load],
+    ) -> None:
+        self._store, self._options, self._undeclared, self._loading = store, options, undeclared, loading
 
     def survey(self, files: Files, declared: StructType | None) -> tuple[str, ...] | None:
         def header_of(name: str) -> Header | None:
@@ -90,38 +98,42 @@ class CsvFormat(FileFormat[CsvDialect]):
     def infer(self, scan: Scan, files: Files, layout: Layout) -> StructType:
         texts = scan(StructType(tuple(Field(name, "void") for name in layout.names)))
         records = well_formed(texts, FILE, dead_letter=self._options.dead_letter)
-        types = inferred_types(records, [f"c{i}" for i in range(len(layout.names))], self._options)
+        types = inferred_types(records, layout.names, self._options)
         return StructType(tuple(map(Field, layout.names, types)))
 
     def check_header(self, name: str, layout: Layout, columns: StructType) -> None:
         found = self._sample(name)
-        if header := find_header(found, self._options, columns.names):
+        if header := self._header(found, columns):
             self._places(found.file, header, layout, columns)
 
     def dialect(self, name: str, info: FileInfo, layout: Layout, columns: StructType) -> CsvDialect | None:
         found = self._sample(name)
-        header = find_header(found, self._options, columns.names)
+        header = self._header(found, columns)
         if header is None:
             return None
         places = self._places(found.file, header, layout, columns)
-        decimal, numbers = self._numbers(found.file, header, dict(zip(places, columns, strict=True)))
+        placed = list(zip(places, columns, strict=True))
+        types = {place: column.type for place, column in placed if place is not None}
+        longer = found if found.whole else self._sample(name, _QUOTES_BYTES)
+        multiline = self._is_multiline(name, info, longer, header.delimiter)
         return CsvDialect(
             names=header.names,
             places=places,
             delimiter=header.delimiter,
             encoding=found.encoding,
-            multiline=self._is_multiline(name, info, found, header.delimiter),
+            multiline=multiline,
             spaced=header.spaced,
             above=header.above,
             must_be_empty=tuple(i for i in header.unused if i not in places),
-            decimal=decimal,
-            numbers=numbers,
+            numbers=find_numbers(found.file, header, types, self._options),
+            check=None if longer.whole else self._check(header, found.encoding, multiline),
+            folders=folder_keys(found.file, (column for place, column in placed if place is None)),
         )
 
     def usual(self, columns: StructType) -> CsvDialect:
         return CsvDialect(tuple(columns.names), tuple(range(len(columns.fields))))
 
-    def merged(self, groups: dict[CsvDialect, Files]) -> dict[CsvDialect, Files]:
+    def merged(self, groups: dict[CsvDialect, Files], columns: StructType) -> dict[CsvDialect, Files]:
         """A title often has the day of the export in it, and a scan for each would make a plan too large."""
         alike: dict[tuple[CsvDialect, bool], list[CsvDialect]] = {}
         for dialect in groups:
@@ -152,6 +164,7 @@ class CsvFormat(FileFormat[CsvDialect]):
                 "columnNameOfCorruptRecord": _UNSPLIT,
                 # With pruning, Spark does not count a record's values.
                 "columnPruning": False,
+                **scan_options(dialect.check),
             },
         )
         texts = [encodings.corrected(name, dialect.encoding) for name in raw]
@@ -164,7 +177,12 @@ class CsvFormat(FileFormat[CsvDialect]):
         line = encodings.corrected(
             f"coalesce({_UNSPLIT}, to_csv(struct({', '.join(raw)}), {joining}))", dialect.encoding
         )
-        return frame.where(_is_record(raw, texts, dialect)).selectExpr(
+        kept = _is_record(raw, texts, dialect)
+        # In a lone column of text, the column's name is as good a value as any.
+        types = (c.type for c, place in zip(columns, dialect.places, strict=True) if place is not None)
+        if self._options.header and (len(raw) > 1 or next(types) not in ("string", "void")):
+            kept += f" AND {_is_no_header(texts, dialect)}"
+        return frame.where(kept).selectExpr(
             *(f"{self._text(texts, place, dialect)} AS c{i}" for i, place in enumerate(dialect.places)),
             f"{line} AS line",
             f"{_problem(raw, dialect)} AS {PROBLEM}",
@@ -179,15 +197,37 @@ class CsvFormat(FileFormat[CsvDialect]):
         found = sample(self._store, name, self._options.encoding, length)
         return with_doubled_quotes(found, self._options)
 
+    def _header(self, found: Sample, columns: StructType) -> Header | None:
+        in_path = dict(folder_keys(found.file, columns))
+        own = [name for name in columns.names if name not in in_path] or columns.names
+        header = find_header(found, self._options, own)
+        # Without names, only the number of values tells whether the file has those columns too.
+        if in_path and header and not self._options.header and len(header.rows[0]) == len(columns.fields):
+            return find_header(found, self._options, columns.names)
+        return header
+
+    def _check(self, header: Header, encoding: str, multiline: bool) -> LineCheck:
+        if multiline or encodings.is_wide(encoding) or not header.delimiter.isascii():
+            return LineCheck()
+        return LineCheck(
+            delimiter=ord(header.delimiter) if self._options.multiline is None else None,
+            spaced=header.spaced,
+            backslash_escapes=self._options.escape == "\\",
+            backslash=None if self._options.escape else ". ".join(BACKSLASH),
+        )
+
     def _places(
         self, file: str, header: Header, layout: Layout, columns: StructType
     ) -> tuple[int | None, ...]:
         found = positions(columns.names, header.names)
+        in_path = dict(folder_keys(file, columns))
         shown = f"The header is {header.delimiter.join(header.names)[:300]!r}."
         for column in columns.names:
             if len(found.get(column, ())) > 1:
                 raise BadRecordError(f"{file}: its header names the column {column} twice", "Rename one.")
-            if column not in found and not (found and self._options.allow_missing_columns):
+            if column not in found and not (
+                found and (self._options.allow_missing_columns or column in in_path)
+            ):
                 remedy = (
                     "Correct it, or set allow_missing_columns = true to read such a column as NULL."
                     if found
@@ -200,37 +240,13 @@ class CsvFormat(FileFormat[CsvDialect]):
                 )
         taken = {place for (place,) in found.values()} | set(header.unused)
         others = [name for place, name in enumerate(header.names) if place not in taken]
-        if others and layout.inferred:
-            raise BadRecordError(
-                f"{file}: its column {others[0]} is not among the columns that were inferred",
-                "Declare the source's columns, with or without it.",
-            )
-        self._announce_new(file, others, layout, columns)
+        self._undeclared.report(file, others, closed=bool(layout.inferred))
         return tuple(found[column][0] if column in found else None for column in columns.names)
-
-    def _numbers(
-        self, file: str, header: Header, columns: Mapping[int | None, Field]
-    ) -> tuple[str | None, tuple[int, ...]]:
-        """Return the decimal separator, and the columns whose numbers must be respelled by it."""
-        given = self._options.decimal_separator
-        types = {place: column.type for place, column in columns.items() if place is not None}
-        numbers = [place for place, type_ in types.items() if is_number(type_)]
-        if "void" in types.values() and (given or header.delimiter != ","):
-            numbers = columns_of_numbers(header.rows, len(header.names))
-        decimal = given or decimal_separator(file, header.rows, numbers)
-        if decimal is None and header.delimiter == ";":
-            decimal = semicolon_decimal(file, header.rows, numbers, len(header.names))
-        values = (row[i] for row in header.rows for i in numbers if i < len(row))
-        if decimal == "." and not given and all(map(is_plain, values)):
-            decimal = None
-        return (decimal, tuple(numbers)) if decimal else (None, ())
 
     def _is_multiline(self, name: str, info: FileInfo, found: Sample, delimiter: str) -> bool:
         given = self._options.multiline
         if given is False or not (given or '"' in found.text):
             return False
-        if not found.whole:
-            found = self._sample(name, _QUOTES_BYTES)
         breaks = has_quoted_line_break(found, delimiter, lenient=self._options.dead_letter and not given)
         if (breaks or given) and not found.whole:
             self._check_quotes(name, info, found)
@@ -240,13 +256,15 @@ class CsvFormat(FileFormat[CsvDialect]):
         """Spark's reader says nothing of a quote that is open at the end of a file, so they are counted."""
         wide = encodings.is_wide(found.encoding)
         lines = self._loading({name: info})(
-            "text", StructType((Field("value", "string"),)), {"wholetext": wide}
+            "text", StructType((Field("value", "string"),)), {"wholetext": wide, **scan_options(LineCheck())}
         )
         text = f"decode(binary(value), {literal(found.encoding if wide else 'iso-8859-1')})"
         if self._options.escape == "\\":
             text = f"regexp_replace({text}, {literal(_ESCAPED)}, '')"
         quotes = f"sum(octet_length({text}) - octet_length(replace({text}, {literal(chr(34))})))"
-        if lines.selectExpr(quotes).collect()[0][0] % 2:
+        with explained():
+            [[count]] = lines.selectExpr(quotes).collect()
+        if count % 2:
             raise BadRecordError(
                 f"{found.file}: one of its quotes is never closed",
                 "Close it, and double each quote inside a value. If the file is half written, replace it.",
@@ -258,7 +276,7 @@ class CsvFormat(FileFormat[CsvDialect]):
         text = texts[place]
         if self._options.null_value:
             text = f"nullif({text}, {literal(self._options.null_value)})"
-        return _respelled(text, dialect.decimal) if dialect.decimal and place in dialect.numbers else text
+        return dialect.numbers.respelled(text, place)
 
     def _value(self, text: str, column: Field) -> Reading:
         if not isinstance(column.type, str) or column.type == "variant":
@@ -293,6 +311,23 @@ def _is_record(raw: list[str], texts: list[str], dialect: CsvDialect) -> str:
     return f"{filled} AND concat_ws({literal(chr(1))}, {values}) NOT IN ({', '.join(map(literal, cut))})"
 
 
+def _is_no_header(texts: list[str], dialect: CsvDialect) -> str:
+    """Files that were joined bring their headers. One in another order would swap the values below it."""
+    names = ["" if name == f"_c{i}" else name.lower() for i, name in enumerate(dialect.names)]
+    listed = ", ".join(map(literal, names))
+    # A later file also brings its byte-order mark, which hides that the first name is quoted.
+    values = [f"lower(btrim(coalesce({text}, ''), {literal(_AROUND_NAMES)}))" for text in texts]
+    reordered = "a header comes again in it, with the columns in another order. Split the file there."
+    verdict = (
+        f"CASE WHEN names = array({listed}) THEN false "
+        f"WHEN sort_array(names) = sort_array(array({listed})) "
+        f"THEN raise_error(concat({literal(BAD_RECORD)}, {FILE}, {literal(f': {reordered}')})) ELSE true END"
+    )
+    # One value settles it for nearly every record.
+    suspect = f"lower(trim({texts[1]}))" if len(texts) > 1 and names[1] else values[0]
+    return f"if({suspect} IN ({listed}), {bound(f'array({chr(44).join(values)})', 'names', verdict)}, true)"
+
+
 def _problem(raw: list[str], dialect: CsvDialect) -> str:
     uneven = (
         f"does not have the {len(raw)} values of {dialect.delimiter.join(dialect.names)[:300]}. Correct the file, "
@@ -312,15 +347,6 @@ def _problem(raw: list[str], dialect: CsvDialect) -> str:
         ),
     ]
     return f"CASE {' '.join(cases)} END"
-
-
-def _respelled(text: str, decimal: str) -> str:
-    """Return SQL for a number without its thousands separators, and with a decimal point."""
-    other, groups = "," if decimal == "." else ".", "' \xa0\u202f\u2019"
-    plain = f"translate(trim({text}), {literal(decimal + other + groups)}, '.')"
-    # With one more zero, a whole number such as 1.000 cannot be taken for a thousand.
-    settled = f"if(endswith({plain}, '.000'), concat({plain}, '0'), {plain})"
-    return f"if({matches(f'trim({text})', f'^{NUMBERS[decimal]}$')}, {settled}, {text})"
 
 
 def _used(header: Header) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Text encodings: telling them from a file's first bytes, and reading those that Spark does not."""
+"""Text encodings: a file's own, and reading those that Spark does not."""
 
 import codecs
 
@@ -14,15 +14,13 @@ _WINDOWS = {
 }
 
 
-def detect(head: bytes, given: str | None) -> str:
-    """Return the encoding that a file announces, or else the given one. One-byte encodings announce nothing."""
+def encoding_of(head: bytes, given: str | None) -> str:
+    """Return the encoding that a file's byte-order mark names, or else the given one, or else UTF-8."""
     if head.startswith(codecs.BOM_UTF8):
         return "utf-8"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    if given and given != "utf-16":
-        return given
-    return {0: "utf-16be", 1: "utf-16le"}.get(head.find(0, 0, 2), given or "utf-8")
+    return given or "utf-8"
 
 
 def decode(head: bytes, encoding: str) -> str:

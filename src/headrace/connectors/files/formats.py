@@ -4,17 +4,17 @@ Files of one source may be written in different dialects. Those of one dialect a
 own reader, into a frame whose shape is the same for all. Values are then read from that frame.
 """
 
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from pyspark.sql import DataFrame
 
+from headrace.connectors.files.folder_columns import FolderKeys
 from headrace.connectors.files.layout import Layout
-from headrace.connectors.files.names import loose
 from headrace.connectors.records.readings import Records
-from headrace.protocol.schema import StructType
+from headrace.protocol.schema import Field, StructType
 from headrace.storage.store import FileInfo
 
 FILE = "_headrace_file"
@@ -29,15 +29,18 @@ Load = Callable[[str, StructType, Mapping[str, str | bool]], DataFrame]
 # Scans all files for some columns, whatever their dialects.
 Scan = Callable[[StructType], DataFrame]
 
-Dialect = TypeVar("Dialect", bound=Hashable)
 
-logger = logging.getLogger(__name__)
+@dataclass(frozen=True, kw_only=True)
+class FileDialect:
+    """How a file is written. `folders` are the columns that its path gives."""
+
+    folders: FolderKeys = ()
+
+
+Dialect = TypeVar("Dialect", bound=FileDialect)
 
 
 class FileFormat(ABC, Generic[Dialect]):
-    def __init__(self) -> None:
-        self._announced: set[str] = set()
-
     @abstractmethod
     def survey(self, files: Files, declared: StructType | None) -> tuple[str, ...] | None:
         """Return the names of the files' columns, or None if no file has any."""
@@ -54,7 +57,7 @@ class FileFormat(ABC, Generic[Dialect]):
     def usual(self, columns: StructType) -> Dialect:
         """Return any dialect, with which to scan no files."""
 
-    def merged(self, groups: dict[Dialect, Files]) -> dict[Dialect, Files]:
+    def merged(self, groups: dict[Dialect, Files], columns: StructType) -> dict[Dialect, Files]:
         """Join the groups of files that one scan can serve."""
         return groups
 
@@ -65,12 +68,6 @@ class FileFormat(ABC, Generic[Dialect]):
     def read(self, scanned: DataFrame, layout: Layout, columns: StructType) -> Records:
         """Return the records, and how to read each column from one."""
 
-    def _announce_new(self, file: str, names: Sequence[str], layout: Layout, columns: StructType) -> None:
-        """Warn, once for each, of columns that are neither declared nor were in the source's first files."""
-        known = {loose(name) for name in (*layout.names, *layout.folder_columns, *columns.names)}
-        for name in names:
-            if loose(name) not in known and loose(name) not in self._announced:
-                self._announced.add(loose(name))
-                logger.warning(
-                    "%s has the new column %r, which is left out. Declare it to keep it.", file, name
-                )
+    def lacking(self, position: int, column: Field) -> str:
+        """Return SQL that says whether a record leaves to its path a column that its dialect has in `folders`."""
+        return "true"

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pyspark.sql import DataFrame
 
 from headrace.connectors.files.formats import FILE
+from headrace.connectors.files.names import loose
 from headrace.connectors.records.readings import RECORD_BYTES
 from headrace.connectors.records.text_values import is_number, matches
 from headrace.protocol.schema import INTEGERS, DataType, StructType
@@ -23,14 +24,17 @@ _WHOLE = r"-?[1-9][0-9]*|0"
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?+(?:[eE][-+]?[0-9]{1,2}+)?+"
 
 
-def plain_pattern(keys: Sequence[str], columns: StructType, only_keys: Sequence[str] | None) -> str | None:
-    """Return the pattern of a plain line that has some of these keys, or None if no such line is plain."""
+def plain_pattern(keys: Sequence[str], columns: StructType, *, closed: bool) -> str | None:
+    """Return the pattern of a plain line that has some of these keys, or None if no such line is plain.
+
+    Unless the columns are `closed`, a key may be none of them.
+    """
     if not 0 < len(keys) <= _MOST_KEYS:
         return None
-    members = []
+    members, alike = [], set(map(loose, columns.names))
     for key in keys:
         column = columns.find(key)
-        if column.name != key if column else only_keys is not None:
+        if column.name != key if column else closed or loose(key) in alike:
             return None
         if not re.fullmatch(r"[\w .-]+", key):
             return None

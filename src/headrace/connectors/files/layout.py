@@ -12,10 +12,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     # Delta's schema JSON, where the columns were inferred and not declared.
     inferred: str | None = None
-    # The columns that the first files had. Any other is new.
+    # The columns that the first files had, in their order.
     names: tuple[str, ...] = ()
-    # Columns whose values are in folder names, such as day=2024-05-01.
-    folder_columns: tuple[str, ...] = ()
 
     @property
     def columns(self) -> StructType | None:

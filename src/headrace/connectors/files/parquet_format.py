@@ -1,34 +1,49 @@
-"""Parquet. Spark reads a column that a file lacks as NULL, and wraps or rescales some numbers. Both are caught here."""
+"""Parquet. Spark reads each file with the types in its own footer, and the values are then converted, exactly."""
 
-from collections.abc import Iterator
+import re
+from dataclasses import dataclass
+from functools import lru_cache
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 
-from headrace.connectors.files.folder import escape_glob
-from headrace.connectors.files.formats import FILE, FileFormat, Files, Load, Scan
+from headrace.connectors.decoding.undeclared import UndeclaredColumns
+from headrace.connectors.files.folder_columns import folder_keys
+from headrace.connectors.files.formats import FILE, FileDialect, FileFormat, Files, Load, Scan
 from headrace.connectors.files.layout import Layout
 from headrace.connectors.files.options import ColumnOptions
+from headrace.connectors.files.parquet_footer import Footer, read_footer
+from headrace.connectors.files.parquet_values import (
+    Converter,
+    decoded,
+    inferred_columns,
+    inferred_type,
+    null_of,
+)
 from headrace.connectors.files.samples import in_parallel
-from headrace.connectors.records.readings import Reading, Records
+from headrace.connectors.records.readings import NO_TEXT, Reading, Records
 from headrace.errors import BadRecordError, OptionError, did_you_mean
-from headrace.protocol.arrow_types import from_arrow_schema
-from headrace.protocol.schema import ArrayType, DataType, MapType, StructType, relaxed, sql_type, widens
+from headrace.protocol.schema import Field, StructType, relaxed
 from headrace.spark.literals import literal
-from headrace.spark.stores import route_to
 from headrace.storage.store import FileInfo, Store
 
-_MAGIC = b"PAR1"
-_TRAILER = 8
-_USUAL_FOOTER = 1 << 16
-_ONLY_DIALECT = "parquet"
+# pandas stores an index without a name only when it is no plain range, so some files of one job have it.
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+# A file of Spark's says which calendar it has. Any other has Parquet's.
+_CALENDAR = {"datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
 
 
-class ParquetFormat(FileFormat[str]):
-    def __init__(self, store: Store, options: ColumnOptions, spark: SparkSession) -> None:
-        super().__init__()
-        self._store, self._options, self._spark = store, options, spark
+@dataclass(frozen=True)
+class ParquetDialect(FileDialect):
+    """Spark is asked for the columns `read`. `selected` is SQL on them, which are named r0, r1 and so on."""
+
+    read: StructType
+    selected: tuple[str, ...]
+    vectorized: bool = True
+
+
+class ParquetFormat(FileFormat[ParquetDialect]):
+    def __init__(self, store: Store, options: ColumnOptions, undeclared: UndeclaredColumns) -> None:
+        self._store, self._options, self._undeclared = store, options, undeclared
 
     def survey(self, files: Files, declared: StructType | None) -> tuple[str, ...] | None:
         if "_delta_log" in self._store.names(""):
@@ -37,100 +52,80 @@ class ParquetFormat(FileFormat[str]):
                 "Set type = 'delta'.",
                 option="type",
             )
-        return next((tuple(self._schema(name, info).names) for name, info in files.items()), None)
+        return next((tuple(self._footer(name, files).columns.names) for name in files), None)
 
     def infer(self, scan: Scan, files: Files, layout: Layout) -> StructType:
-        schemas = in_parallel(self._store, lambda name: self._schema(name, files[name]), list(files))
-        examples = dict(zip(map(str, schemas), files, strict=True)).values()
-        route = route_to(self._spark, self._store)
-        urls = (escape_glob(route.url(self._store.locate(name))) for name in examples)
-        reader = self._spark.read.options(**route.options)
-        found = reader.parquet(*urls, recursiveFileLookup=True, mergeSchema=True)
-        return relaxed(StructType.from_json(found.schema.json()))
+        footers = in_parallel(self._store, lambda name: self._footer(name, files), list(files))
+        seen = inferred_columns(footer.informative for footer in footers)
+        return StructType(tuple(_as_written(column, footers) for column in seen))
 
-    def dialect(self, name: str, info: FileInfo, layout: Layout, columns: StructType) -> str:
-        file, schema = self._store.locate(name), self._schema(name, info)
-        for path, wanted, found in _leaves(columns, pa.struct(schema), ""):
-            if found is None and not self._options.allow_missing_columns:
+    def dialect(self, name: str, info: FileInfo, layout: Layout, columns: StructType) -> ParquetDialect:
+        file, footer = self._store.locate(name), read_footer(self._store, name, info)
+        try:
+            read, selected, converter = _conversions(footer.columns, relaxed(columns))
+        except BadRecordError as error:
+            raise BadRecordError(f"{file}: {error.problem}", error.remedy) from None
+        folders = folder_keys(file, (column for column in columns if column.name in converter.missing))
+        for path in converter.missing:
+            if not (
+                self._options.allow_missing_columns or path in dict(folders) or _PANDAS_INDEX.match(path)
+            ):
                 raise BadRecordError(
-                    f"{file}: it has no column {path}{did_you_mean(path, schema.names)}",
+                    f"{file}: it has no column {path}{did_you_mean(path, footer.columns.names)}",
                     "Correct the file, or set allow_missing_columns = true to read such a column as NULL.",
                 )
-            if found is not None and (stored := _number_type(found)) and not widens(stored, wanted):
-                raise BadRecordError(
-                    f"{file}: its column {path} is {sql_type(stored)}, whose values {sql_type(wanted)} may not hold",
-                    f"Declare it as {sql_type(stored)}, and cast it in the query.",
-                )
-        known = {each.lower() for each in (*columns.names, *layout.folder_columns)}
-        others = [each for each in schema.names if each.lower() not in known]
-        if others and layout.inferred:
-            raise BadRecordError(
-                f"{file}: its column {others[0]} is not among the columns that were inferred",
-                "Declare the source's columns.",
-            )
-        self._announce_new(file, others, layout, columns)
-        return _ONLY_DIALECT
+        if layout.inferred:
+            others = (path for path in converter.undeclared if not _PANDAS_INDEX.match(path))
+            self._undeclared.report(file, others, closed=True)
+        self._undeclared.report(file, converter.undeclared)
+        return ParquetDialect(read, selected, footer.vectorized, folders=folders)
 
-    def usual(self, columns: StructType) -> str:
-        return _ONLY_DIALECT
+    def usual(self, columns: StructType) -> ParquetDialect:
+        read, selected, _ = _conversions(relaxed(columns), relaxed(columns))
+        return ParquetDialect(read, selected)
 
-    def scan(self, load: Load, dialect: str, columns: StructType) -> DataFrame:
-        return load("parquet", relaxed(columns), {}).toDF(*_names(columns), FILE)
+    def scan(self, load: Load, dialect: ParquetDialect, columns: StructType) -> DataFrame:
+        """Return the columns as c0, c1 and so on, their problems as p0, p1, and the record as JSON in `line`."""
+        frame = load("parquet", dialect.read, {**_CALENDAR, "headrace.vectorized": dialect.vectorized})
+        names = (f"r{i}" for i in range(len(dialect.read.fields)))
+        return frame.toDF(*names, FILE).selectExpr(*dialect.selected, FILE)
 
     def read(self, scanned: DataFrame, layout: Layout, columns: StructType) -> Records:
-        named = list(zip(columns, _names(columns), strict=True))
-        members = ", ".join(f"{literal(column.name)}, {name}" for column, name in named)
-        readings = {column.name: Reading(name).held_to(column) for column, name in named}
-        return Records(scanned, readings, FILE, f"to_json(named_struct({members}))")
+        readings = {
+            c.name: Reading(f"c{i}", f"p{i} IS NOT NULL", f"p{i}").held_to(c) for i, c in enumerate(columns)
+        }
+        return Records(scanned, readings, FILE, "line")
 
-    def _schema(self, name: str, info: FileInfo) -> pa.Schema:
-        def tail(length: int) -> bytes:
-            return self._store.read_range(name, max(0, info.size - length), min(length, info.size))
-
-        footer = tail(_USUAL_FOOTER)
-        try:
-            if not footer.endswith(_MAGIC):
-                raise pa.ArrowInvalid
-            if (length := int.from_bytes(footer[-_TRAILER:-4], "little") + _TRAILER) > len(footer):
-                footer = tail(min(length, 1 << 30))
-            return pq.read_schema(pa.BufferReader(_MAGIC + footer))
-        except (pa.ArrowException, OSError) as error:
-            raise BadRecordError(
-                f"{self._store.locate(name)}: it is not a whole Parquet file",
-                "Replace it. Write files under a name that starts with a dot, and rename them when complete.",
-            ) from error
+    def _footer(self, name: str, files: Files) -> Footer:
+        return read_footer(self._store, name, files[name])
 
 
-def _names(columns: StructType) -> list[str]:
-    return [f"c{i}" for i in range(len(columns.fields))]
+def _as_written(column: Field, footers: list[Footer]) -> Field:
+    """A column that is NULL in every file keeps the type that it was written with."""
+    if any((found := each.informative.find(column.name)) and found.type != "void" for each in footers):
+        return column
+    written = filter(None, (each.columns.find(column.name) for each in footers))
+    return Field(column.name, inferred_type(each.type for each in written))
 
 
-def _leaves(
-    wanted: DataType, found: pa.DataType, path: str
-) -> Iterator[tuple[str, DataType, pa.DataType | None]]:
-    """Yield each declared column's path and type, with its type in the file if it is there."""
-    if isinstance(wanted, StructType) and pa.types.is_struct(found):
-        types = {field.name.lower(): field.type for field in found}
-        for field in wanted:
-            inner = f"{path}.{field.name}" if path else field.name
-            if field.name.lower() in types:
-                yield from _leaves(field.type, types[field.name.lower()], inner)
-            else:
-                yield inner, field.type, None
-    elif isinstance(wanted, MapType) and pa.types.is_map(found):
-        yield from _leaves(wanted.key, found.key_type, path)
-        yield from _leaves(wanted.value, found.item_type, path)
-    elif isinstance(wanted, ArrayType) and hasattr(found, "value_type"):
-        yield from _leaves(wanted.element, found.value_type, path)
-    else:
-        yield path, wanted, found
-
-
-def _number_type(found: pa.DataType) -> DataType | None:
-    """Return the type of a column that Parquet stores as a number. Spark checks the others itself."""
-    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_date)
-    return (
-        from_arrow_schema(pa.schema({"x": found})).fields[0].type
-        if any(kind(found) for kind in kinds)
-        else None
-    )
+@lru_cache(maxsize=64)
+def _conversions(stored: StructType, columns: StructType) -> tuple[StructType, tuple[str, ...], Converter]:
+    converter = Converter()
+    read: list[Field] = []
+    selected, members = [], []
+    for i, (column, found) in enumerate(zip(columns, converter.pair(stored, columns), strict=True)):
+        value = shown = null_of(column.type)
+        problem = NO_TEXT
+        if found is not None:
+            name = f"r{len(read)}"
+            conversion = converter.convert(name, found.type, column.type, column.name)
+            read.append(Field(found.name, conversion.read))
+            value = shown = conversion.value
+            if conversion.problem:
+                problem = conversion.problem
+                value = f"CASE WHEN {problem} IS NULL THEN {value} END"
+                shown = decoded(name, found.type) if isinstance(found.type, str) else name
+        selected += [f"{value} AS c{i}", f"{problem} AS p{i}"]
+        members.append(f"{literal(column.name)}, {shown}")
+    line = f"to_json(named_struct({', '.join(members)})) AS line"
+    return StructType(tuple(read)), (*selected, line), converter

@@ -52,8 +52,18 @@ def sample(store: Store, name: str, encoding: str | None, size: int = SAMPLE_BYT
         longer = _head(store, name, RECORD_BYTES + 1)
         if len(longer) > RECORD_BYTES and not _has_line_break(longer):
             raise BadRecordError(f"{file}: its first line {TOO_LARGE}")
-    found = encodings.detect(head, encoding)
-    return Sample(file, encodings.decode(head[:size], found), found, len(head) <= size)
+    found = encodings.encoding_of(head, encoding)
+    text = encodings.decode(head[:size], found)
+    if "\0" in text[:2] or (found == "utf-16" and encodings.encoding_of(head, None) != found):
+        raise BadRecordError(
+            f"{file}: it does not start as {found.upper()} text does, and has no byte-order mark",
+            "Save it as UTF-8, or set the source's encoding, such as encoding = 'utf-16le' or 'utf-16be'.",
+        )
+    return Sample(file, text, found, len(head) <= size)
+
+
+def is_compressed(name: str) -> bool:
+    return PurePosixPath(name).suffix in _CODECS
 
 
 def in_parallel(store: Store, look: Callable[[str], T], names: Sequence[str]) -> list[T]:

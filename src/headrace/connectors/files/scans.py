@@ -1,16 +1,21 @@
 """Frames over exactly the files that they are given, on Spark's own readers. Spark lists nothing itself."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
-from headrace.connectors.files.formats import FILE, FileFormat, Files, Load
+from headrace.connectors.decoding.undeclared import UndeclaredColumns
+from headrace.connectors.files.folder_columns import key_names, with_folders
+from headrace.connectors.files.formats import FILE, FileDialect, FileFormat, Files, Load
 from headrace.connectors.files.layout import Layout
+from headrace.connectors.files.line_check import LINE_CHECK
+from headrace.connectors.files.names import loose
 from headrace.connectors.files.samples import in_parallel
 from headrace.protocol.schema import Field, StructType
+from headrace.spark import bridge
 from headrace.spark.failures import explained
 from headrace.spark.scan import listed_relation
 from headrace.spark.stores import route_to
@@ -18,6 +23,8 @@ from headrace.storage.store import Store
 
 _CONSTANTS = StructType((Field(FILE, "string"),)).to_json()
 _KEPT_FRAMES = 16
+# Whatever the session says, a file that cannot be read is an error.
+_STRICT = {"ignoreMissingFiles": "false", "ignoreCorruptFiles": "false"}
 
 
 class FileList:
@@ -39,10 +46,12 @@ class FileList:
             "root": f"{self._root}/",
             "stored": schema.to_json(),
             "constants": _CONSTANTS,
-            "options": given | self._route.options,
+            "options": _STRICT | given | self._route.options,
             "streaming": self._streaming,
         }
         with explained():
+            if LINE_CHECK in options:
+                bridge.shipped_class(self._spark, "HeadraceLineCheck")
             return listed_relation(self._spark, request, self)
 
     def apply(self, request: str) -> str:
@@ -60,7 +69,10 @@ def loading(spark: SparkSession, store: Store, files: Files) -> Load:
 
 
 class Scanner:
-    """Scans files in any dialects as one frame. A stream's frames are reused, and so last until its next batch."""
+    """Scans files in any dialects as one frame. A stream's frames are reused, and so last until its next batch.
+
+    `undeclared` is None while the columns are still to be inferred.
+    """
 
     def __init__(
         self,
@@ -71,10 +83,12 @@ class Scanner:
         columns: StructType,
         *,
         streaming: bool,
+        undeclared: UndeclaredColumns | None,
     ) -> None:
+        self._undeclared = undeclared
         self._spark, self._store, self._format = spark, store, format
         self._layout, self._columns, self._streaming = layout, columns, streaming
-        self._frames: dict[Hashable, tuple[FileList, DataFrame]] = {}
+        self._frames: dict[FileDialect, tuple[FileList, DataFrame]] = {}
 
     def scan(self, files: Files) -> DataFrame:
         groups = self.by_dialect(files) or {self._format.usual(self._columns): {}}
@@ -87,21 +101,29 @@ class Scanner:
                 frames = [reduce(DataFrame.union, frames[i : i + 2]) for i in range(0, len(frames), 2)]
         return frames[0]
 
-    def by_dialect(self, files: Files) -> dict[Hashable, Files]:
-        def dialect_of(name: str) -> Hashable:
-            dialect: Hashable = self._format.dialect(name, files[name], self._layout, self._columns)
+    def by_dialect(self, files: Files) -> dict[FileDialect, Files]:
+        def dialect_of(name: str) -> FileDialect | None:
+            dialect: FileDialect | None = self._format.dialect(name, files[name], self._layout, self._columns)
             return dialect
 
-        groups: dict[Hashable, Files] = {}
+        groups: dict[FileDialect, Files] = {}
         for name, dialect in zip(files, in_parallel(self._store, dialect_of, list(files)), strict=True):
             if dialect is not None:
+                self._check_folders(name)
                 groups.setdefault(dialect, {})[name] = files[name]
-        return self._format.merged(groups)
+        return self._format.merged(groups, self._columns)
 
-    def _frame(self, dialect: Hashable, files: Files) -> DataFrame:
+    def _check_folders(self, name: str) -> None:
+        if self._undeclared and (keys := key_names([name])):
+            known = set(map(loose, self._columns.names))
+            others = [key for key in keys if loose(key) not in known]
+            self._undeclared.report(self._store.locate(name), others, closed=bool(self._layout.inferred))
+
+    def _frame(self, dialect: FileDialect, files: Files) -> DataFrame:
         if dialect not in self._frames:
             listed = FileList(self._spark, self._store, files, self._streaming)
-            self._frames[dialect] = (listed, self._format.scan(listed.load, dialect, self._columns))
+            scanned = self._format.scan(listed.load, dialect, self._columns)
+            self._frames[dialect] = (listed, with_folders(scanned, FILE, dialect.folders, self._columns))
         listed, frame = self._frames[dialect]
         listed.files = files
         return frame

@@ -68,7 +68,11 @@ def recased(columns: StructType, text: str = "text") -> str:
     """
     keys = "|".join(sorted({f.name for f in nested_fields(columns) if _PLAIN_KEY.fullmatch(f.name)}))
     keys = keys.replace(".", r"\.")
-    return matches(text, rf'"(?!(?:{keys})")(?iu:{keys})"\s*:')
+    other_case = matches(text, rf'"(?!(?:{keys})")(?iu:{keys})"\s*:')
+    if keys.isascii():
+        return other_case
+    # Many writers escape all but ASCII, and then a key's text does not show its case.
+    return f"({other_case} OR contains({text}, {literal(chr(92) + 'u')}))"
 
 
 def is_flat(columns: StructType) -> bool:

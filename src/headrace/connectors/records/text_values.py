@@ -23,7 +23,7 @@ _MONTH = (
 )
 # Each of these stands for several zones. Java reads BST as Bangladesh's.
 _SHARED_ZONES = r"(?<![A-Za-z])(AC|AR|AS|BS|CS|EC|IS|NS|SS)T\s*$"
-_REMEDY = "Correct it, or declare the column with a type that fits"
+_REMEDY = "Correct it where it is, or declare the column with a type that fits"
 
 
 def typed(text: str, type_: str, column: str, options: ValueOptions, more: str = "") -> Reading:

@@ -9,6 +9,7 @@ import java.util.function.Function;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.fs.FileStatus;
 import org.apache.hadoop.fs.Path;
+import org.apache.spark.api.java.JavaSparkContext;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.classic.Dataset;
@@ -20,6 +21,7 @@ import org.apache.spark.sql.execution.datasources.parquet.ParquetFileFormat;
 import org.apache.spark.sql.execution.datasources.text.TextFileFormat;
 import org.apache.spark.sql.sources.Filter;
 import org.apache.spark.sql.types.*;
+import org.apache.spark.util.SerializableConfiguration;
 import scala.Option;
 import scala.collection.immutable.Seq;
 import scala.jdk.javaapi.CollectionConverters;
@@ -28,7 +30,8 @@ public class FileScan {
   static final ObjectMapper JSON = new ObjectMapper();
 
   // The request is JSON: `root`, the schemas `stored` and `constants`, `options`, `streaming`, `byId`,
-  // and `format` for a source's files that are not Parquet.
+  // and `format` for a source's files that are not Parquet. Two options are ours: `headrace.lineCheck`, for CSV
+  // and text, and `headrace.vectorized`, which is false for Parquet that only the reader of rows can decode.
   public Dataset relation(SparkSession session, String requestJson, Function python, Function lean) throws Exception {
     Map request = (Map) JSON.readValue(requestJson, Map.class);
     StructType constants = (StructType) DataType.fromJson((String) request.get("constants"));
@@ -44,7 +47,15 @@ public class FileScan {
     return Dataset.ofRows(session, LogicalRelation$.MODULE$.apply(files, streaming));
   }
 
-  static FileFormat format(Map request, Function lean) {
+  static FileFormat format(Map request, Function lean) throws Exception {
+    Map options = (Map) request.get("options");
+    if (options.containsKey("headrace.lineCheck")) {
+      Map rules = (Map) JSON.readValue((String) options.get("headrace.lineCheck"), Map.class);
+      if ("csv".equals(request.get("format"))) {
+        return new CheckedCsv(rules, lean);
+      }
+      return new CheckedText(rules, lean);
+    }
     if ("csv".equals(request.get("format"))) {
       return new CSVFileFormat();
     }
@@ -54,7 +65,57 @@ public class FileScan {
     if ("text".equals(request.get("format"))) {
       return new TextFileFormat();
     }
-    return new Format(Boolean.TRUE.equals(request.get("byId")), lean);
+    boolean vectorized = !"false".equals(options.get("headrace.vectorized"));
+    return new Format(Boolean.TRUE.equals(request.get("byId")), vectorized, lean);
+  }
+
+  // Puts HeadraceLineCheck, which Python has shipped, in front of one of Spark's readers.
+  static scala.Function1 checked(
+      scala.Function1 reader, org.apache.spark.sql.SparkSession session, Object hadoop, Map rules) {
+    Object settings = new JavaSparkContext(session.sparkContext())
+        .broadcast(new SerializableConfiguration((Configuration) hadoop));
+    try {
+      Class check = Class.forName("org.apache.spark.sql.classic.HeadraceLineCheck");
+      return (scala.Function1) check.getConstructors()[0].newInstance(new Object[] {reader, settings, rules});
+    } catch (ReflectiveOperationException error) {
+      throw new RuntimeException(error);
+    }
+  }
+
+  static class CheckedCsv extends CSVFileFormat {
+    private final Map rules;
+    private final Function lean;
+
+    CheckedCsv(Map rules, Function lean) {
+      this.rules = rules;
+      this.lean = lean;
+    }
+
+    public scala.Function1 buildReaderWithPartitionValues(
+        org.apache.spark.sql.SparkSession session, StructType stored, StructType constants, StructType required,
+        Seq filters, scala.collection.immutable.Map options, Configuration hadoop) {
+      scala.Function1 reader = new CSVFileFormat().buildReaderWithPartitionValues(
+          session, stored, constants, required, filters, options, hadoop);
+      return FileScan.checked(reader, session, lean.apply(hadoop), rules);
+    }
+  }
+
+  static class CheckedText extends TextFileFormat {
+    private final Map rules;
+    private final Function lean;
+
+    CheckedText(Map rules, Function lean) {
+      this.rules = rules;
+      this.lean = lean;
+    }
+
+    public scala.Function1 buildReaderWithPartitionValues(
+        org.apache.spark.sql.SparkSession session, StructType stored, StructType constants, StructType required,
+        Seq filters, scala.collection.immutable.Map options, Configuration hadoop) {
+      scala.Function1 reader = new TextFileFormat().buildReaderWithPartitionValues(
+          session, stored, constants, required, filters, options, hadoop);
+      return FileScan.checked(reader, session, lean.apply(hadoop), rules);
+    }
   }
 
   static class Index implements FileIndex {
@@ -197,11 +258,17 @@ public class FileScan {
   // maximum, and filters go by name where columns go by id.
   static class Format extends ParquetFileFormat {
     private final boolean byId;
+    private final boolean vectorized;
     private final Function lean;
 
-    Format(boolean byId, Function lean) {
+    Format(boolean byId, boolean vectorized, Function lean) {
       this.byId = byId;
+      this.vectorized = vectorized;
       this.lean = lean;
+    }
+
+    public boolean supportBatch(org.apache.spark.sql.SparkSession session, StructType schema) {
+      return vectorized && super.supportBatch(session, schema);
     }
 
     public scala.Function1 buildReaderWithPartitionValues(
@@ -212,6 +279,12 @@ public class FileScan {
         if (!byId && !namesFloats((Filter) filter, stored)) {
           safe.add(filter);
         }
+      }
+      if (!vectorized) {
+        // Spark takes these from the session alone.
+        session = ((SparkSession) session).cloneSession();
+        session.conf().set("spark.sql.parquet.enableVectorizedReader", "false");
+        session.conf().set("spark.sql.legacy.parquet.nanosAsLong", "true");
       }
       // The function goes to executors, which know only Spark's own class.
       return new ParquetFileFormat().buildReaderWithPartitionValues(

@@ -1,0 +1,1 @@
+"""Turning the records of any source into typed rows."""

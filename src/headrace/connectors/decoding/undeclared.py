@@ -1,0 +1,82 @@
+"""What a source's records have besides its columns. Each such name gets one warning, so none is lost in silence."""
+
+import json
+import logging
+import threading
+from collections.abc import Iterable
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql.functions import coalesce, col
+
+from headrace.connectors.records.readings import PROBLEM
+from headrace.errors import BadRecordError
+from headrace.protocol.schema import StructType
+from headrace.spark import bridge
+from headrace.spark.failures import explained
+
+# Keys may be data, such as ids, and then have no end.
+_MOST_NAMES = 1000
+_NOT_INFERRED = "is not among the columns that were inferred"
+_DECLARE = "Declare the source's columns, with or without it."
+
+logger = logging.getLogger(__name__)
+
+
+class UndeclaredColumns:
+    """Remembers, for one source, the names that were warned of. `closed` says that its columns were inferred."""
+
+    class Java:
+        implements = ("java.util.function.Function",)
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+
+    def report(self, origin: str, names: Iterable[str], *, closed: bool = False) -> None:
+        """Warn of the columns that a file or a message has besides the source's. If `closed`, refuse it."""
+        if closed and (first := next(iter(names), None)) is not None:
+            raise BadRecordError(f"{origin}: its column {first} {_NOT_INFERRED}", _DECLARE)
+        with self._lock:
+            room = _MOST_NAMES - len(self._warned)
+            new = [name for name in dict.fromkeys(names) if name.lower() not in self._warned][:room]
+            self._warned.update(map(str.lower, new))
+        if len(new) == 1:
+            logger.warning("%s has the column %r, which is left out. Declare it to keep it.", origin, *new)
+        elif new:
+            listed = ", ".join(map(repr, new))
+            logger.warning(
+                "%s has the columns %s, which are left out. Declare them to keep them.", origin, listed
+            )
+        if new and len(new) == room:
+            logger.warning(
+                "%s: no more than %d columns that are left out are named. If keys are data, declare a MAP.",
+                origin,
+                _MOST_NAMES,
+            )
+
+    def check_keys(
+        self, frame: DataFrame, record: str, columns: StructType, origin: str, *, closed: bool = False
+    ) -> DataFrame:
+        """Look at every key of every record as Spark reads it. `record` is SQL for a VARIANT object.
+
+        A key that is a column's name spelled another way is the record's PROBLEM, since that column would be
+        NULL. So is any other key if `closed`; otherwise that is reported, with the SQL `origin`.
+        """
+        request = {
+            "columns": json.loads(columns.to_json()),
+            "most": _MOST_NAMES,
+            "closed": f" {_NOT_INFERRED}. {_DECLARE}" if closed else None,
+        }
+        spark = frame.sparkSession
+        with explained():
+            keys = getattr(spark._jvm, bridge.shipped_class(spark, "HeadraceJsonKeys"))(json.dumps(request))
+            problem = Column(keys.problem(bridge.java_session(spark), record, origin, self))
+            return frame.withColumn(PROBLEM, coalesce(col(PROBLEM), problem))
+
+    def apply(self, found: str) -> None:
+        """Take the keys that tasks found, each with its origin, from `jvm/HeadraceJsonKeys.java`."""
+        by_origin: dict[str, list[str]] = {}
+        for key, origin in json.loads(found).items():
+            by_origin.setdefault(origin, []).append(key)
+        for origin, keys in by_origin.items():
+            self.report(origin, keys)
