@@ -41,7 +41,7 @@ class FileSource:
     ) -> None:
         self._spark = spark
         self._options = options
-        self.folder = Folder(options.location)
+        self.folder = Folder(options.location, options.skip_files)
         self._undeclared = UndeclaredColumns()
         self._format = self._choose_format()
         if isinstance(options, JsonOptions):
