@@ -32,10 +32,7 @@ class WatermarkUse:
 
 
 def watermark_use(stream: DataFrame, *, complete: bool) -> WatermarkUse | None:
-    """Return None if no step of the query drops rows or state by a watermark.
-
-    A `complete` aggregate does so only for session windows.
-    """
+    """Return None if no step of the query drops rows or state by a watermark. No `complete` aggregate does."""
     plan = stream._jdf.queryExecution().analyzed()
     if not any(
         is_event_time(key)
@@ -48,7 +45,9 @@ def watermark_use(stream: DataFrame, *, complete: bool) -> WatermarkUse | None:
 
 def is_event_time(expression: Any) -> bool:
     """Say whether a Catalyst expression is a column that carries a watermark."""
-    return _has(expression, "spark.watermarkDelayMs")
+    return expression.nodeName() in ("AttributeReference", "Alias") and bool(
+        expression.metadata().contains("spark.watermarkDelayMs")
+    )
 
 
 def timely(rows: DataFrame, source: str, column: str, max_ahead: timedelta, use: WatermarkUse) -> DataFrame:
@@ -62,20 +61,10 @@ def timely(rows: DataFrame, source: str, column: str, max_ahead: timedelta, use:
     return judged.where(f"{FAULT} IS NULL").drop(FAULT)
 
 
-def _has(expression: Any, metadata: str) -> bool:
-    return expression.nodeName() in ("AttributeReference", "Alias") and bool(
-        expression.metadata().contains(metadata)
-    )
-
-
 def _state_columns(node: Any, inputs: int, complete: bool) -> list[Any]:
     name = node.nodeName()
     if name == "Aggregate":
-        return [
-            key
-            for key in items(node.groupingExpressions())
-            if not complete or _has(key, "spark.sessionWindow")
-        ]
+        return [] if complete else list(items(node.groupingExpressions()))
     if name in ("Deduplicate", "Distinct") or (name == "Join" and inputs == 2):
         return [column for child in items(node.children()) for column in items(child.output())]
     return []

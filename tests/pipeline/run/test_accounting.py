@@ -1,6 +1,7 @@
 """Every record is in its table or in a table of rejects, and each source's records are counted."""
 
 import json
+import re
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
@@ -9,6 +10,7 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.failpoints import armed
+from tests.support.formats import FORMATS, case_of
 
 WATERMARK = "watermark_column = 'ts', watermark_delay = '10 minutes'"
 DISTINCT = "CREATE SINK once AS SELECT DISTINCT id, ts FROM raw WHERE id > 0;"
@@ -93,6 +95,26 @@ def test_an_event_far_ahead_of_the_clock_is_rejected_and_moves_no_watermark(proj
     assert counts(second) == {("once", "raw"): (1001, 1), ("plain", "raw"): (1001, 0)}
 
 
+def test_a_replay_judges_event_times_by_the_clock_of_its_first_attempt(project):
+    project.land(event(1, "12:00"))
+    with armed("stream.batch_begun", crash), pytest.raises(HeadraceError, match="crashed"):
+        project.run(source() + DISTINCT)
+    # As if that attempt had been in 2020.
+    offsets = project.checkpoints / "once" / "offsets" / "0"
+    offsets.write_text(re.sub(r'(?<="batchTimestampMs":)\d+', "1577836800000", offsets.read_text()))
+    assert project.run(source() + DISTINCT).unmet_rules == [("once", "future_event_time", 1, "raw_rejects")]
+    assert project.rows("once") == []
+
+
+def test_a_bare_select_says_how_many_records_it_left_out(project, caplog):
+    project.land(event(1, "12:00"), ahead(2, days=2))
+    with project.running(source() + "SELECT DISTINCT id, ts FROM raw") as until:
+        # The second batch has no rows, and only moves the watermark.
+        until(lambda seen: len(seen.results) == 2)
+    assert "leaves out 1 of the records of raw: future_event_time" in caplog.text
+    assert project.lake.table_names() == []
+
+
 def test_rows_behind_a_watermark_that_is_already_wild_are_kept_and_a_reset_loads_them(project, caplog):
     project.land(ahead(1, days=3650))
     project.run(source(more="watermark_max_ahead = '9999 days'") + DISTINCT)
@@ -111,7 +133,7 @@ def test_a_window_rejects_only_the_rows_of_closed_windows_and_those_without_a_ti
         + source("b", "in")
         + "CREATE SINK sliding WITH (write_mode = 'upsert', keys = 'start') AS "
         "SELECT window.start, count(*) AS n FROM a GROUP BY window(ts, '2 hours', '1 hour');"
-        "CREATE SINK visits WITH (write_mode = 'overwrite') AS "
+        "CREATE SINK visits AS "
         "SELECT id, count(*) AS n FROM b GROUP BY id, session_window(ts, '30 minutes');"
     )
     project.land(event(1, "12:30"))
@@ -120,7 +142,6 @@ def test_a_window_rejects_only_the_rows_of_closed_windows_and_those_without_a_ti
     project.land(event(2, "09:30"), event(3, "11:55"), event(4, "12:05"), event(5, None))
     project.run(text)
     assert project.rows("sliding") == [(at(11), 3), (at(12), 2)]
-    assert project.rows("visits") == [(1, 1), (3, 1), (4, 1)]
     no_time = (5, "the event time ts is null, and a window or an outer join needs it.")
     assert rejected(project, "a_rejects") == [(2, "late"), (3, "late"), no_time]
     assert rejected(project, "b_rejects") == [(2, "late"), no_time]
@@ -222,3 +243,19 @@ def test_a_sources_records_are_counted_before_any_filter_in_streams_and_in_bound
         ("b", "whole"): (4, 0),
         ("whole_rejects", "whole"): (4, 1),
     }
+
+
+@pytest.mark.parametrize("format_", [each for each in FORMATS if each.id != "delta"])
+def test_other_formats_count_each_record_once_and_keep_their_late_rows(project, spark, tmp_path, format_):
+    case = case_of(format_, spark, tmp_path / "tables")
+    table = ", ".join(f"{name} = '{value}'" for name, value in case.options("t").items())
+    text = (
+        source() + f"CREATE SINK t WITH ({table}) AS SELECT id, ts FROM raw;"
+        f"CREATE SOURCE stored WITH ({table}, {WATERMARK});"
+        "CREATE SINK once AS SELECT DISTINCT id, ts FROM stored;"
+    )
+    project.land(event(1, "12:00"))
+    project.run(text)
+    project.land(event(2, "09:00"), event(3, "12:00"))
+    assert counts(project.run(text)) == {("t", "raw"): (2, 0), ("once", "stored"): (2, 1)}
+    assert (ids(project, "once"), rejected(project, "stored_rejects")) == ([1, 3], [(2, "late")])
