@@ -12,6 +12,7 @@ from headrace.connectors.stream_checkpoint import Pins, Standing
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.spark.failures import explained
 from headrace.spark.plans import shape_of
+from headrace.streaming.placement import Placement
 
 
 class ActionStream(CheckpointedStream):
@@ -24,7 +25,7 @@ class ActionStream(CheckpointedStream):
         self,
         name: str,
         action: Callable[[DataFrame], int],
-        checkpoint: str | os.PathLike[str],
+        checkpoint: str | os.PathLike[str] | Placement,
         *,
         inputs: Sequence[str] = (),
         interval: timedelta | None = None,

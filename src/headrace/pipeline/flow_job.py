@@ -19,24 +19,23 @@ from headrace.connectors.stream import SinkStream, Target
 from headrace.connectors.stream_checkpoint import StreamCheckpoint
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import HeadraceError
-from headrace.pipeline.definitions import ViewDefinition
 from headrace.pipeline.flows import Flow, Pace
 from headrace.pipeline.jobs import Context, Job, Schedule
 from headrace.pipeline.run.accounting import Account, BoundedAccounting, StreamAccounting
+from headrace.pipeline.run.flow_identity import BOUNDED_QUERY, definition
+from headrace.pipeline.run.flow_placement import FlowPlacement
 from headrace.pipeline.screening import Screen, Unmet
 from headrace.pipeline.settings import (
     FilesSource,
     RejectsSink,
     Sink,
     TableRef,
-    TableSource,
     TopicSink,
     rejects_table,
 )
 from headrace.pipeline.streaming_rules import as_complete
 from headrace.pipeline.ticks import Ticks
 from headrace.spark.hidden_columns import with_hidden_column
-from headrace.storage.credentials import is_storage_option
 from headrace.storage.locations import open_store
 
 
@@ -44,7 +43,7 @@ class FlowJob(Job):
     def __init__(self, context: Context, flow: Flow) -> None:
         self.label = ", ".join(flow.names)
         self._context, self._flow = context, flow
-        self._checkpoint = context.plan.checkpoints.locate(flow.name)
+        self._placement = FlowPlacement(context, flow)
         self._overwrite = all(sink.overwrites for sink in flow.sinks)
         self._ticks = Ticks(context.plan.checkpoints, flow.name)
         self._schedule: Schedule | None = None
@@ -112,7 +111,7 @@ class FlowJob(Job):
     def _new_stream(self) -> CheckpointedStream:
         flow, plan = self._flow, self._context.plan
         # A sink that is written once would never show an edit, so the edit is refused.
-        inputs = [f"a bounded query {self._definition()}"] if self._written_once else []
+        inputs = [BOUNDED_QUERY + definition(self._context.graph, flow)] if self._written_once else []
         for node in self._context.graph.inputs(flow.names):
             inputs += plan.topics[node.name].identity if node.name in plan.topics else []
         interval = self._interval if flow.pace is Pace.STREAM else None
@@ -126,7 +125,7 @@ class FlowJob(Job):
             return ActionStream(
                 self.label,
                 lambda batch: write(self._select(first, batch)),
-                self._checkpoint,
+                self._placement,
                 inputs=inputs,
                 interval=interval,
                 on_batch=self._report,
@@ -139,9 +138,9 @@ class FlowJob(Job):
                 plan.columns[first.name],
                 partial(self._select, first),
             )
-            return NativeStream(target, self._checkpoint, inputs=inputs, on_batch=self._report)
+            return NativeStream(target, self._placement, inputs=inputs, on_batch=self._report)
         targets = [self._delta_target(sink, interval) for sink in flow.sinks]
-        return SinkStream(self.label, targets, self._checkpoint, inputs=inputs, on_batch=self._report)
+        return SinkStream(self.label, targets, self._placement, inputs=inputs, on_batch=self._report)
 
     def _delta_target(self, sink: Sink, interval: timedelta | None) -> Target:
         assert isinstance(sink.options, DeltaSinkOptions)
@@ -174,7 +173,9 @@ class FlowJob(Job):
         rows = self._streamed(sink, batch) if self._flow.pace is Pace.STREAM else self._computed(sink, batch)
         if self._traced and screen.traces:
             rows = with_hidden_column(rows, RECORD)
-        return screen.apply(rows, lambda: StreamCheckpoint(open_store(self._checkpoint), "").last("offsets"))
+        return screen.apply(
+            rows, lambda: StreamCheckpoint(open_store(self._placement.folder), "").last("offsets")
+        )
 
     def _streamed(self, sink: Sink, batch: DataFrame) -> DataFrame:
         if sink is self._flow.sinks[0]:
@@ -250,32 +251,7 @@ class FlowJob(Job):
             self._ticks.once()
         else:
             state = self._context.current_rows(self._flow.names).state()
-            self._ticks.when_changed(_digest([self._definition(), *state]))
-
-    def _definition(self) -> str:
-        """Identify what the flow computes, whatever the layout and comments of its SQL."""
-        facts: list[object] = [sink.query.essence for sink in self._flow.sinks]
-        facts += [(e.action.value, e.predicate) for sink in self._flow.sinks for e in sink.expectations]
-        for node in self._context.graph.inputs(self._flow.names):
-            if isinstance(node, FilesSource | TableSource):
-                facts += [
-                    str(node.columns),
-                    sorted(
-                        (name, given.value) for name, given in node.written.items() if not _is_login(name)
-                    ),
-                ]
-            elif isinstance(node, ViewDefinition):
-                facts.append(node.query.essence)
-        return _digest(facts)
-
-
-def _is_login(option: str) -> bool:
-    """Keys and tokens are renewed, and the rows stay the same."""
-    return is_storage_option(option) or option in (
-        "catalog_token",
-        "catalog_credential",
-        "catalog_properties",
-    )
+            self._ticks.when_changed(_digest([definition(self._context.graph, self._flow), *state]))
 
 
 def _digest(facts: Iterable[object]) -> str:
