@@ -112,6 +112,10 @@ def test_a_lake_of_the_first_release_is_carried_on_with_no_row_lost_or_doubled(s
 
     assert "finished" in cli(folder, "status", "--format", "json")
     land(folder, 2)
+    renamed = (
+        Path(pipeline).read_text().replace("SINK visits AS", "SINK page_views WITH (table = 'visits') AS")
+    )
+    Path(pipeline).write_text(renamed)
     cli(folder, "run", pipeline, "--once")
 
     def rows(table, columns):
