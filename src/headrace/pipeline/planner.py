@@ -139,7 +139,7 @@ def _open_files(spark: SparkSession, graph: Graph, store: Store, renewed: set[st
     files = {}
     for name, node in graph.nodes.items():
         if isinstance(node, FilesSource):
-            pinned = None if name in renewed else Pin(store, node).read()
+            pinned = None if name in renewed else Pin(store, node).read(graph.nodes)
             with pointing_at_options(node.written, node.place):
                 files[name] = FileSource(spark, node.options, node.columns, pinned)
                 # Some columns turn out to be unreadable only when their SQL is written.
