@@ -66,6 +66,26 @@ def test_a_checkpoint_on_s3_looks_for_no_file_that_it_knows_of_and_replaces_none
     assert not manager.exists(path(root, "0"))
 
 
+def test_a_checkpoint_file_whose_reply_is_lost_is_known_for_our_own(spark, s3, s3_proxy):
+    store = open_store(s3.bucket(), s3_proxy.options)
+    path, hadoop = spark._jvm.org.apache.hadoop.fs.Path, spark._jsc.hadoopConfiguration()
+    root = path(hadoop_url(spark, store.locate("offsets")))
+    manager = getattr(spark._jvm, shipped_class(spark, "HeadraceS3Checkpoints"))(root, hadoop)
+
+    def write(batch):
+        file = manager.createAtomic(path(root, batch), False)
+        file.writeBytes("ours")
+        s3_proxy.lose_reply(to=f"PUT /{store.url.bucket}/offsets/{batch}")
+        file.close()
+
+    write("0")
+    assert (s3_proxy.faults, store.read("offsets/0")) == ([], b"ours")
+    store.write("offsets/1", b"hers")
+    with pytest.raises(Py4JJavaError):
+        write("1")
+    assert store.read("offsets/1") == b"hers"
+
+
 def test_tables_of_one_bucket_keep_their_own_keys_in_one_query(spark, s3, tmp_path):
     with headrace.connect(f"sqlite:///{tmp_path}/c.db") as catalog:
         for name in TENANTS:

@@ -7,8 +7,10 @@ package org.apache.spark.sql.classic;
 
 import java.io.FileNotFoundException;
 import java.io.IOException;
+import java.io.OutputStream;
 import java.util.*;
 import java.util.concurrent.CompletableFuture;
+import java.util.zip.*;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.fs.*;
 import org.apache.hadoop.util.functional.FutureIO;
@@ -46,7 +48,9 @@ public class HeadraceS3Checkpoints extends FileSystemBasedCheckpointFileManager 
       if (!overwrite && conditional) {
         ((FSBuilder) file).must(IF_ABSENT, "true");
       }
-      return new Upload((FSDataOutputStream) ((FSBuilder) file).build(), path, isBatchFile(path) ? written : null);
+      FSDataOutputStream upload = (FSDataOutputStream) ((FSBuilder) file).build();
+      FileSystem asked = !overwrite && conditional ? fs() : null;
+      return new Upload(upload, new CRC32(), asked, path, isBatchFile(path) ? written : null);
     } catch (IOException error) {
       throw unchecked(error);
     }
@@ -115,13 +119,18 @@ public class HeadraceS3Checkpoints extends FileSystemBasedCheckpointFileManager 
   // The object appears when the stream is closed, whole, and never if it is cancelled.
   static class Upload extends CheckpointFileManager$CancellableFSDataOutputStream {
     private final FSDataOutputStream upload;
+    private final CRC32 sent;
+    // Where to look for the object if the PUT is refused; null for a PUT with no condition.
+    private final FileSystem store;
     private final Path path;
     private final Map lengths;
     private boolean ended;
 
-    Upload(FSDataOutputStream upload, Path path, Map lengths) {
-      super(upload);
+    Upload(FSDataOutputStream upload, CRC32 sent, FileSystem store, Path path, Map lengths) {
+      super((OutputStream) new CheckedOutputStream(upload, sent));
       this.upload = upload;
+      this.sent = sent;
+      this.store = store;
       this.path = path;
       this.lengths = lengths;
     }
@@ -129,10 +138,34 @@ public class HeadraceS3Checkpoints extends FileSystemBasedCheckpointFileManager 
     public synchronized void close() throws IOException {
       if (!ended) {
         ended = true;
-        upload.close();
+        try {
+          upload.close();
+        } catch (IOException error) {
+          if (store == null || !hasLanded()) {
+            throw error;
+          }
+        }
         if (lengths != null) {
           lengths.put(path, Long.valueOf(upload.getPos()));
         }
+      }
+    }
+
+    // A PUT whose answer is lost is sent again, and is then refused because of its own object.
+    private boolean hasLanded() {
+      try {
+        if (store.getFileStatus(path).getLen() != upload.getPos()) {
+          return false;
+        }
+        CheckedInputStream stored = new CheckedInputStream(store.open(path), new CRC32());
+        try {
+          stored.skip(upload.getPos());
+        } finally {
+          stored.close();
+        }
+        return stored.getChecksum().getValue() == sent.getValue();
+      } catch (IOException unknown) {
+        return false;
       }
     }
 
