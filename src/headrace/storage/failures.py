@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from obstore import exceptions
 
 from headrace.errors import StorageError
+from headrace.storage.irregular_keys import IrregularKeyError
 from headrace.storage.store import MissingFileError, StorageUnavailableError, VersionMismatchError
 from headrace.storage.urls import ObjectUrl
 
@@ -55,6 +56,8 @@ def explain(
     credentials, endpoint = _CREDENTIALS.get(url.provider), _ENDPOINTS.get(url.provider, "")
     is_passing = code in _PASSING or status in (408, 429) or status >= 500
 
+    if isinstance(error, exceptions.InvalidPathError) and doing.startswith("list "):
+        return IrregularKeyError.of(doing, text)
     if _NO_TOKEN.search(text.partition(" - ")[0].replace(url.key, "")):
         # A provider that has never answered is most likely not there at all.
         kind = StorageUnavailableError if is_passing or (renewing and not status) else StorageError

@@ -22,6 +22,7 @@ from headrace.retry import RetryPolicy, retry
 from headrace.storage.clients import Client, client_for
 from headrace.storage.credentials import StorageOptions
 from headrace.storage.failures import NotOfferedError, RangeError, explain
+from headrace.storage.irregular_keys import IrregularKeyError, list_around
 from headrace.storage.lock import RenewedLock
 from headrace.storage.ranged import WINDOW, RangedFile
 from headrace.storage.store import (
@@ -97,7 +98,10 @@ class ObjectStore(Store):
             # Only a listing of everything beneath can start at a name.
             keys = [meta["path"] for meta in self._beneath(folder, start[:-1])]
         else:
-            found = self._request("list", folder, obstore.list_with_delimiter)
+            try:
+                found = self._request("list", folder, obstore.list_with_delimiter)
+            except IrregularKeyError:
+                found = {"common_prefixes": [], "objects": list(self._beneath(folder))}
             keys = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         skipped = len(_as_folder(self._key(folder)))
         return sorted({name for key in keys if (name := key[skipped:].partition("/")[0]) and name >= start})
@@ -242,9 +246,12 @@ class ObjectStore(Store):
             page, pages = next(listing, None), listing
             return page
 
-        while page := self._request("list", folder, next_page):
-            yield from page
-            offset = page[-1]["path"]
+        try:
+            while page := self._request("list", folder, next_page):
+                yield from page
+                offset = page[-1]["path"]
+        except IrregularKeyError as error:
+            yield from list_around(error, self.url, self.settings, _as_folder(self._key(folder)), offset)
 
     def _delete(self, path: str) -> None:
         with suppress(MissingFileError):
