@@ -23,6 +23,7 @@ from pyspark.sql.functions import shiftleft, unix_millis
 from headrace.arrow.footers import delete_files, describe_files
 from headrace.errors import CorruptTableError
 from headrace.failpoints import failpoint
+from headrace.log.arrival import arrival_tags
 from headrace.log.pieces import Piece
 from headrace.log.snapshot import Snapshot
 from headrace.maintenance.landing import Origins, Rewritten, deleted_rows
@@ -131,7 +132,7 @@ class Rewriter:
         kept = {
             "partition_values": rewrite.files[0].partition_values,
             "modification_time": max(file.modification_time for file in rewrite.files),
-            "tags": rewrite.tags or None,
+            "tags": rewrite.tags | arrival_tags(rewrite.files, sorts=rewrite.clusters),
         }
         return [msgspec.structs.replace(file, data_change=False, **kept) for file in files]
 

@@ -11,11 +11,10 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.log.arrival import CLUSTERED_BY, LEVEL, arrival_tags
 from headrace.protocol.actions import AddFile, physical_rows
 from headrace.protocol.files import add_actions
 
-LEVEL = "headrace.level"
-CLUSTERED_BY = "headrace.clusteredBy"
 # How many files were cut from the same rows. The more there were, the more a query can skip.
 CLUSTER_SIZE = "headrace.clusterSize"
 
@@ -90,7 +89,9 @@ def without_files(rewrite: Rewrite, paths: set[str], goal: Goal) -> list[Rewrite
 
 
 def unclustered(file: AddFile) -> AddFile:
-    return msgspec.structs.replace(file, tags={LEVEL: str(_number(file, LEVEL))})
+    return msgspec.structs.replace(
+        file, tags={LEVEL: str(_number(file, LEVEL)), **arrival_tags([file], sorts=False)}
+    )
 
 
 def live_size(file: AddFile) -> int:

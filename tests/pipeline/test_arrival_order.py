@@ -1,0 +1,50 @@
+"""A keyed sink without a sequence, started on a table that was compacted."""
+
+import pyarrow as pa
+import pytest
+
+from headrace.errors import UsageError
+
+LATEST = """
+    CREATE SOURCE events WITH (type = 'delta', table = 'log');
+    CREATE SINK latest WITH (write_mode = 'upsert', keys = 'id'{more}) AS SELECT id, n FROM events {where}"""
+
+
+def latest(more="", where=""):
+    return LATEST.format(more=more, where=where)
+
+
+def appended(table, *rows):
+    """Commit each (id, day) by itself. `n` counts the rows."""
+    for n, (id_, day) in enumerate(rows):
+        table.append(pa.table({"id": [id_], "day": [day], "n": [n], "rank": [-n]}))
+    return table
+
+
+def test_after_a_zorder_the_last_row_of_a_key_still_wins(project, spark):
+    table = project.lake.create_table("log", "id BIGINT, day STRING, n BIGINT, rank BIGINT")
+    appended(table, (1, "a"), (1, "a"), (1, "a")).optimize(spark, "rank")
+    project.run(latest())
+    assert project.rows("latest") == [(1, 2)]
+
+
+def test_a_late_row_in_an_old_partition_does_not_bring_back_that_partitions_other_keys(project, spark):
+    table = project.lake.create_table(
+        "log", "id BIGINT, day STRING, n BIGINT, rank BIGINT", partition_by="day"
+    )
+    appended(table, (1, "mon"), (1, "tue"), (2, "mon"), (2, "mon")).optimize(spark)
+    project.run(latest())
+    assert project.rows("latest") == [(1, 1), (2, 3)]
+
+    # The commits' own files go, and with them the order.
+    table.drop_consumer("latest.events")
+    project.lake.mirrors.sync()
+    table.vacuum("0 seconds", force=True)
+    with pytest.raises(UsageError, match="sequence_by"):
+        project.run(latest(), reset=["latest"])
+    assert project.rows("latest") == [(1, 1), (2, 3)]
+    project.run(latest(", sequence_by = 'n'"), reset=["latest"])
+    assert project.rows("latest") == [(1, 1), (2, 3)]
+    # The rows of this key lie in one file, in their order.
+    project.run(latest(where="WHERE id = 2"), reset=["latest"])
+    assert project.rows("latest") == [(2, 3)]
