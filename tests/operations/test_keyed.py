@@ -10,7 +10,8 @@ from pyspark.errors import StreamingQueryException
 
 import headrace
 from headrace.connectors import stream_batches
-from headrace.operations import writes
+from headrace.operations import remembered, writes
+from headrace.units import now_millis
 from tests.support.readers import delta_rs, delta_spark, frame_rows, ordered
 from tests.support.tables import data_files
 
@@ -53,13 +54,20 @@ def test_on_a_tie_the_later_arrival_wins(spark, lake, events):
     assert held(spark, table) == [(8, "new", 1), (9, "blue", 1)]
 
 
-@pytest.mark.parametrize("batches", [[[0, 1]], [[0], [1]], [[1], [0]]])
+@pytest.mark.parametrize("batches", [[[0, 1]], [[0], [1]], [[1, 0]]])
 def test_the_unchanged_marker_keeps_the_stored_value(spark, lake, events, batches):
     table = lake.create_table("t", "id INT, text STRING, n INT, _seq INT")
     changes = [(1, "essay", 1, 1, "c"), (1, MARKER, 2, 2, "u")]
     for batch in batches:
         table.upsert(events(*(changes[i] for i in batch), columns="id, text, n, _seq, _op"), keys="id")
     assert held(spark, table) == [(1, "essay", 2, 2)]
+
+
+def test_a_marker_that_no_row_can_fill_is_refused(lake, events):
+    table = lake.create_table("t", "id INT, v STRING, _seq INT")
+    with pytest.raises(headrace.BadRecordError, match=r"unchanged value of v.*REPLICA IDENTITY FULL"):
+        table.upsert(events((1, MARKER, 2, "u"), (2, "sound", 2, "c")), keys="id")
+    assert (table.latest_version(), data_files(table)) == (0, [])
 
 
 def test_a_key_moves_through_partitions_and_a_bare_key_deletes_it(spark, lake, events):
@@ -105,6 +113,17 @@ def test_deletes_are_remembered_until_their_retention_or_an_overwrite(spark, lak
     assert [row[0] for row in held(spark, table)] == [0, 1, 2, 3, 4, 5]
     table.overwrite(spark.sql("SELECT 1 AS id").limit(0))
     assert table.snapshot().domains() == {}
+
+
+def test_a_clock_that_is_ten_days_fast_for_a_while_forgets_no_delete(spark, lake, events, monkeypatch):
+    table = lake.create_table("t", "id INT, v STRING, _seq INT")
+    table.upsert(events((1, None, 9, "d")), keys="id")
+    with monkeypatch.context() as patch:
+        patch.setattr(remembered, "now_millis", lambda: now_millis() + 10 * 86_400_000)
+        for id_ in (2, 3):
+            table.upsert(events((id_, None, 9, "d")), keys="id")
+    table.upsert(events((1, "late", 1, "u")), keys="id")
+    assert held(spark, table) == []
 
 
 @pytest.mark.parametrize(

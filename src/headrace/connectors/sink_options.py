@@ -1,13 +1,17 @@
 """The options that the sinks of every table format have."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from headrace.connectors.options import duration, flag, names, one_of, option, size, text
 from headrace.errors import OptionError, UsageError
 from headrace.operations.keyed_spec import DELETE_RETENTION, KeyedSpec
 from headrace.protocol.schema import StructType, relaxed
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 
 def property_list(value: object) -> dict[str, str]:
@@ -35,6 +39,9 @@ class SinkOptions:
     schema_evolution: bool = option(flag, False)
     properties: Mapping[str, str] | None = option(property_list, None)
 
+    set_aside: "Callable[[DataFrame], None] | None" = field(default=None, compare=False, repr=False)
+    """No option: a pipeline gives it to a keyed sink whose source keeps bad records."""
+
     def __post_init__(self) -> None:
         if self.keyed and not self.keys:
             raise OptionError(
@@ -61,6 +68,7 @@ class SinkOptions:
             sequence_by=self.sequence_by,
             delete_when=self.delete_when,
             null_keys=self.null_keys,
+            set_aside=self.set_aside,
             history=self.write_mode == "scd2",
             delete_retention=DELETE_RETENTION if self.delete_retention is None else self.delete_retention,
         )

@@ -12,6 +12,8 @@ from headrace.protocol.actions import Action, Txn
 # Domains under this name describe the table's rows: a write that reads rows depends on them, and one that
 # replaces all rows drops them.
 ROW_DOMAINS = "headrace.rows."
+# How far into a database's log the rows are. Most batches of change events set it, and only they depend on it.
+LOG_DOMAIN = f"{ROW_DOMAINS}log"
 
 
 class Identity(Protocol):

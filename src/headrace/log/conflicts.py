@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from headrace.errors import ConflictError, TableNotFoundError, VersionConflictError
 from headrace.filters import prune_files
-from headrace.log.change import ROW_DOMAINS, Change
+from headrace.log.change import LOG_DOMAIN, ROW_DOMAINS, Change
 from headrace.log.interface import Commit
 from headrace.log.snapshot import Snapshot
 from headrace.protocol.actions import (
@@ -115,7 +115,8 @@ def _against(change: Change, base: Snapshot, winner: Commit, moved: set[_Key]) -
             yield f"we set the domain {action.domain}, and so did another writer"
     if change.read is None:
         return
-    if any(isinstance(a, DomainMetadata) and a.domain.startswith(ROW_DOMAINS) for a in theirs):
+    domains = {a.domain for a in theirs if isinstance(a, DomainMetadata)} - {LOG_DOMAIN}
+    if any(name.startswith(ROW_DOMAINS) for name in domains):
         yield "we read rows, and another writer remembered deletes"
     added = files_table(a for a in theirs if isinstance(a, AddFile) and a.data_change)
     if len(prune_files(added, change.read, base.layout)):

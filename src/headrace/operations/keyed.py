@@ -11,31 +11,27 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import expr
 
 from headrace.errors import SchemaError
-from headrace.log.change import ROW_DOMAINS, Change
+from headrace.log.change import LOG_DOMAIN, Change
 from headrace.log.snapshot import Snapshot
 from headrace.operations.edits import AFTER, BEFORE, UPDATE, Draft, SideWrite, drafting, has_feed, row_struct
-from headrace.operations.keyed_spec import VALID_FROM, VALID_TO, KeyedSpec, is_feed
-from headrace.operations.remembered import SEQUENCE, RememberedDeletes, key_name
+from headrace.operations.keyed_spec import VALID_FROM, VALID_TO, KeyedSpec
+from headrace.operations.remembered import SEQUENCE, LastDeletedRow, RememberedDeletes, key_name
+from headrace.operations.upsert.event_columns import GONE
+from headrace.operations.upsert.events import has_events, prepared
+from headrace.operations.upsert.history import StoredRows
+from headrace.operations.upsert.log_state import LogState
 from headrace.operations.writes import with_room_for
 from headrace.protocol.features import GENERATION_EXPRESSION
 from headrace.protocol.fit import check_fits
-from headrace.protocol.schema import ArrayType, Field, StructType, quote_name, relaxed, sql_type
+from headrace.protocol.schema import Field, StructType, quote_name, relaxed, sql_type
 from headrace.spark import bridge
 from headrace.spark.failures import refusal
 from headrace.spark.keys import Keys, keys_of
 from headrace.spark.materialized import materialized
 from headrace.spark.projection import conversions, same_values
-from headrace.spark.scan import FILE, ROW
+from headrace.spark.scan import FILE, ROW, read_snapshot
 from headrace.spark.write import schema_of, writer_session
-from headrace.storage.records import Record
-
-UNCHANGED = "__debezium_unavailable_value"
-"""What Debezium sends for a large value that an update left alone."""
-
-# Set once a table has been sent the marker. From then on a stored row may hold one, for a late event to fill.
-_MARKERS_SEEN = f"{ROW_DOMAINS}markers"
-
-_NO_UPDATE = " AND (string(_op) IN ('c', 'u', 'r')) IS NOT TRUE"
+from headrace.storage.records import decode_record
 
 # The plan is fixed by hand, and for a small batch Spark would spend longer on it than on the rows.
 _SETTINGS = {
@@ -63,7 +59,12 @@ def plan_keyed(
     check_keyed(given, spec, base)
     with drafting(spark, base) as draft:
         own = bridge.rebound(rows._jdf, bridge.java_session(spark), spark)
-        _Timeline(draft, spec.resolved(given), given).apply(own)
+        resolved, found = spec.resolved(given), _log_state(base) if has_events(given) else LogState()
+        with prepared(own, resolved, _Timeline(draft, resolved, given).stored_rows(), found) as batch:
+            columns = given if batch.rows is own else schema_of(batch.rows)
+            _Timeline(draft, batch.spec, columns).apply(batch.rows)
+        if batch.state != found:
+            draft.set_domain(LOG_DOMAIN, batch.state)
         return draft.change(
             "MERGE", {"mode": "scd2" if spec.history else "upsert", "keys": ", ".join(spec.keys)}
         )
@@ -84,6 +85,13 @@ def check_keyed(given: StructType, spec: KeyedSpec, base: Snapshot) -> None:
         )
 
 
+def _log_state(base: Snapshot) -> LogState:
+    domain = base.domains().get(LOG_DOMAIN)
+    if domain is None or domain.removed:
+        return LogState()
+    return decode_record(domain.configuration, LogState, f"the domain {LOG_DOMAIN} of {base.log.name}")
+
+
 class _Timeline:
     """An event has its keys, SEQUENCE, `origin`, `arrival`, `deleted`, its `row`, and FILE and ROW if stored.
 
@@ -99,29 +107,38 @@ class _Timeline:
             self._field(VALID_FROM if spec.history else spec.sequence_by) if spec.sequence_by else None
         )
         self._memory = self._sequence and RememberedDeletes(draft, self._keys, self._sequence)
-        self._carried: dict[str, str] = {}
-        """For each column that may stand for the value before it, the SQL that says when it does."""
+        self._carried = [f.name for f in self._values() if not given.find(f.name)]
+        """The columns that the rows lack, which keep their stored values."""
 
     @property
     def _whole_rows(self) -> bool:
         """Unless something needs the stored values, only keys and sequences are read from the table."""
         return self._spec.history or bool(self._carried) or has_feed(self._draft.base)
 
+    def stored_rows(self) -> StoredRows:
+        def rows(keys: Keys | None) -> DataFrame:
+            return self._draft.rows(self._spec.admitting_nulls(keys.filter()) if keys else None)
+
+        def rows_at(version: int) -> DataFrame:
+            return read_snapshot(self._draft.spark, base.log.snapshot(version))
+
+        base = self._draft.base
+        return StoredRows(
+            base.log.name,
+            self._schema,
+            rows,
+            self._remembered,
+            lambda: base.version,
+            rows_at,
+            LastDeletedRow(self._draft),
+        )
+
     def apply(self, rows: DataFrame) -> None:
         with materialized(self._new_events(rows)) as new:
-            markers = {f.name: test for f in self._values() if (test := self._is_marker(f))}
             columns = {f.name: (name, f.type) for f, name in zip(self._keys, self._key_names, strict=True)}
-            keys = keys_of(new, columns, flag=" OR ".join(markers.values()) or "false")
+            keys = keys_of(new, columns)
             if not keys.rows:
                 return
-            self._carried = {
-                f.name: f"origin = {_NEW}" for f in self._values() if not self._given.find(f.name)
-            }
-            if _MARKERS_SEEN in self._draft.base.domains():
-                self._carried |= markers
-            elif keys.flagged:
-                self._carried |= markers
-                self._draft.set_domain(_MARKERS_SEEN, Record())
             same = " AND ".join(self._spec.same_key(f"o.{name}", f"n.{name}") for name in self._key_names)
             wanted = keys.hinted(new.select(self._key_names)).alias("n")
             old = reduce(_union, self._old_events(keys)).alias("o").join(wanted, expr(same), "left_semi")
@@ -149,14 +166,13 @@ class _Timeline:
             and GENERATION_EXPRESSION not in f.metadata
         ]
 
-    def _is_marker(self, field: Field) -> str | None:
-        if not (self._given.find("_op") and self._given.find(field.name)):
-            return None
-        value = f"row.{quote_name(field.name)}"
-        if field.type in ("string", "binary"):
-            return f"{value} <=> CAST('{UNCHANGED}' AS {sql_type(field.type)})"
-        is_texts = isinstance(field.type, ArrayType) and field.type.element == "string"
-        return f"{value} <=> array('{UNCHANGED}')" if is_texts else None
+    def _remembered(self, keys: Keys) -> DataFrame | None:
+        names = {
+            given: name
+            for field, key, name in zip(self._keys, self._spec.keys, self._key_names, strict=True)
+            for given in (field.name, key)
+        }
+        return self._memory.rows(self._spec.admitting_nulls(keys.filter(names))) if self._memory else None
 
     def _new_events(self, rows: DataFrame) -> DataFrame:
         spec, table = self._spec, self._draft.base.log.name
@@ -173,19 +189,13 @@ class _Timeline:
             return values[name] if spec.null_keys else required(values[name], f"the key {name}")
 
         deleted = f"({spec.delete_when or 'false'}\n) IS TRUE"
-        # Within one commit of a change feed, a row that is there afterwards beats the one that it replaces.
-        arrival = (
-            f"_commit_version * 2 + IF({deleted}, 0, 1)"
-            if is_feed(self._given)
-            else "monotonically_increasing_id()"
-        )
         return rows.selectExpr(
             *(f"{key(f.name)} AS {name}" for f, name in zip(self._keys, self._key_names, strict=True)),
             f"{required(sequence, f'the sequence {spec.sequence_by}')} AS {SEQUENCE}",
             f"{_NEW} AS origin",
-            f"{arrival} AS arrival",
+            f"{spec.arrival(self._given)} AS arrival",
             f"{deleted} AS deleted",
-            f"{deleted}{_NO_UPDATE if self._given.find('_op') else ''} AS bare",
+            f"{GONE if self._given.find(GONE) else deleted} AS bare",
             f"{row_struct(values)} AS row",
         )
 
@@ -219,8 +229,7 @@ class _Timeline:
                     *columns, f"{VALID_TO} AS {SEQUENCE}", f"{_ENDED} AS origin", "true AS deleted"
                 )
             )
-        names = {f.name: name for f, name in zip(self._keys, self._key_names, strict=True)}
-        if self._memory and (deletes := self._memory.rows(widened(keys.filter(names)))) is not None:
+        if (deletes := self._remembered(keys)) is not None:
             found.append(
                 deletes.selectExpr(
                     *self._key_names, SEQUENCE, f"{_REMEMBERED} AS origin", "true AS deleted", "true AS bare"
@@ -237,9 +246,9 @@ class _Timeline:
         all_rivals = f"OVER ({rivals} ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)"
 
         values = {name: f"row.{quote_name(name)}" for name in self._schema.names}
-        for name, unchanged in self._carried.items():
-            # A bare delete ends what can be carried. A marker with nothing before it stays, for a late event to fill.
-            tells = f"origin > {_ENDED} AND (bare OR NOT ({unchanged}))"
+        for name in self._carried:
+            # A bare delete ends what can be carried.
+            tells = f"origin > {_ENDED} AND (bare OR origin < {_NEW})"
             told = f"named_struct('found', NOT bare, 'value', {values[name]})"
             known = f"last(IF({tells}, {told}, NULL), true) {so_far}"
             values[name] = f"IF(({known}).found, ({known}).value, {values[name]})"

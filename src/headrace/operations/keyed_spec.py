@@ -1,13 +1,19 @@
 """What a keyed write (upsert or scd2) is to do, and which columns its table then has. No Spark is needed."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from headrace.errors import OptionError, SchemaError, did_you_mean
 from headrace.filters.expressions import And, ColumnFilter, Filter, IsNull, Or
+from headrace.operations.upsert.event_columns import ABSENT, ARRIVAL, HIDDEN, UNCHANGED
 from headrace.protocol.definition import CHANGE_COLUMNS
 from headrace.protocol.schema import Field, MapType, StructType, nested_types, relaxed, sql_type
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 VALID_FROM, VALID_TO = "valid_from", "valid_to"
 DELETE_RETENTION = timedelta(days=7)
@@ -28,6 +34,9 @@ class KeyedSpec:
     """Keep every version of a row (scd2), and not just the last."""
 
     delete_retention: timedelta = DELETE_RETENTION
+
+    set_aside: "Callable[[DataFrame], None] | None" = None
+    """Takes the rows that prove to be bad records during the write, with REASON. Without it, they fail it."""
 
     def resolved(self, given: StructType) -> "KeyedSpec":
         """Check the names against the rows' columns, and fill in the defaults that those columns imply."""
@@ -74,6 +83,8 @@ class KeyedSpec:
         """Return the columns that these rows give a table. Those that only steer the write need none."""
         spec = self.resolved(given)
         steering = {"_op", *(CHANGE_COLUMNS if is_feed(given) else ())}
+        steering |= {UNCHANGED, ABSENT} if given.find("_op") else set()
+        steering |= {name for name in given.names if name.startswith(HIDDEN)}
         if table is not None:
             steering |= set(re.findall(r"\w+", _QUOTED.sub("", spec.delete_when or "").lower()))
         needed = {*spec.keys, *(() if spec.history else [spec.sequence_by])}
@@ -88,6 +99,13 @@ class KeyedSpec:
             type_ = next(f.type for f in relaxed(given) if f.name == spec.sequence_by)
             columns += [Field(VALID_FROM, type_), Field(VALID_TO, type_)]
         return StructType(tuple(columns))
+
+    def arrival(self, given: StructType) -> str:
+        """Return SQL that orders the rows of one key and sequence. The spec is resolved."""
+        if is_feed(given):
+            # Within one commit, a row that is there afterwards beats the one that it replaces.
+            return f"_commit_version * 2 + IF(({self.delete_when}\n) IS TRUE, 0, 1)"
+        return ARRIVAL if given.find(ARRIVAL) else "monotonically_increasing_id()"
 
     def same_key(self, left: str, right: str) -> str:
         """Return SQL that says whether two values of one key column match."""

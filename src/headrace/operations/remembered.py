@@ -9,15 +9,20 @@ import json
 from collections.abc import Sequence
 from datetime import timedelta
 
+from msgspec.structs import replace
 from pyspark.sql import DataFrame
 
 from headrace.filters import Filter
 from headrace.log.pieces import pieces_of
+from headrace.log.snapshot import Snapshot
 from headrace.operations.companions import DELETES_DOMAINS, DELETES_FOLDER, DeletesListing, listed_deletes
 from headrace.operations.edits import Draft
 from headrace.operations.stand_ins import stand_in
-from headrace.protocol.schema import PHYSICAL_NAME, Field, StructType
+from headrace.operations.upsert.retention import steady_time
+from headrace.protocol.actions import AddFile
+from headrace.protocol.schema import PHYSICAL_NAME, Field, StructType, map_fields, relaxed
 from headrace.spark.scan import read_files, read_pieces
+from headrace.spark.write import schema_of
 from headrace.units import now_millis
 
 SEQUENCE = "sequence"
@@ -26,6 +31,8 @@ SEQUENCE = "sequence"
 _SMALL_FILES, _SMALL_ROWS = 4, 250_000
 # Times in SQL are whole hours, rounded so as to remember longer. Spark compiles a query anew for each constant.
 _HOUR = 3_600_000
+# A listed file has the steady time as its own, and the clock's in this tag.
+_CLOCK = "headrace.clock"
 
 
 def key_name(position: int) -> str:
@@ -53,7 +60,11 @@ class RememberedDeletes:
 
     def add(self, deletes: DataFrame, retention: timedelta) -> None:
         """Remember more, and forget those that are older than `retention`."""
-        draft, now = self._draft, now_millis()
+        draft, clock = self._draft, now_millis()
+        times = [
+            (f.modification_time, int((f.tags or {}).get(_CLOCK) or f.modification_time)) for f in self._files
+        ]
+        now = steady_time(clock, times[-1] if times else None, retention)
         expiry = now - retention // timedelta(milliseconds=1)
         kept = [file for file in self._files if file.modification_time >= expiry]
         small = [file for file in kept if (file.rows or 0) < _SMALL_ROWS]
@@ -63,5 +74,33 @@ class RememberedDeletes:
                 f"deleted_at >= {expiry // _HOUR * _HOUR}"
             )
             rows, kept = rows.union(older).coalesce(1), [file for file in kept if file not in small]
-        listing = DeletesListing(files=[*kept, *draft.write(rows, self._schema, self._table, DELETES_FOLDER)])
-        draft.set_domain(self._domain, listing)
+        written = (
+            replace(file, modification_time=now, tags={_CLOCK: str(clock)})
+            for file in draft.write(rows, self._schema, self._table, DELETES_FOLDER)
+        )
+        draft.set_domain(self._domain, DeletesListing(files=[*kept, *written]))
+
+
+class LastDeletedRow:
+    """The row that a batch wrote and then deleted with its last event, until the next batch of changes."""
+
+    _DOMAIN = f"{DELETES_DOMAINS}last"
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+
+    def read(self) -> DataFrame | None:
+        files = self._files()
+        return read_files(self._draft.spark, self._table(files), files) if files else None
+
+    def write(self, row: DataFrame | None) -> None:
+        files = [] if row is None else self._draft.write(row, schema_of(row), self._table([]), DELETES_FOLDER)
+        if files or self._files():
+            self._draft.set_domain(self._DOMAIN, DeletesListing(files=files))
+
+    def _files(self) -> list[AddFile]:
+        return listed_deletes(self._draft.base.domains().get(self._DOMAIN), self._draft.base.log.name)
+
+    def _table(self, files: list[AddFile]) -> Snapshot:
+        columns = map_fields(relaxed(self._draft.base.schema), lambda f: Field(f.name, f.type))
+        return stand_in(self._draft.base, columns, files=files)

@@ -24,8 +24,8 @@ def test_remembered_deletes_are_folded_expired_and_swept(spark, tmp_path, monkey
     def ids(files):
         return sorted(row.id for row in memory(files).rows(spark).collect())
 
-    two = add(add((), 1, day=0), 2, day=5)
-    add(two, 99, day=5)  # Its commit never happens.
+    two = add(add((), 1, day=0), 2, day=3)
+    add(two, 99, day=3)  # Its commit never happens.
     folded = add(two, 3, day=6)
     assert (len(folded), ids(folded), ids(two)) == (1, [1, 2, 3], [1, 2])
     later = add(add(folded, 4, day=8), 5, day=8)

@@ -6,8 +6,8 @@ from headrace.connectors.hudi.format import HudiAddress
 from headrace.connectors.hudi.options import HudiSourceOptions
 from headrace.connectors.hudi.table import HudiTable
 from headrace.errors import BadRecordError, UnsupportedFeatureError
-from headrace.operations.keyed import UNCHANGED
 from headrace.storage.locations import open_store
+from tests.support.debezium import UNCHANGED
 from tests.support.hudi import hudi_rs, needs_hudi
 
 pytestmark = [pytest.mark.core, needs_hudi]

@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from headrace.connectors.hudi.state import DeletesFile
 from headrace.connectors.hudi.table import OWN_FOLDER
+from headrace.operations.upsert.retention import steady_time
 from headrace.protocol.schema import Field, StructType
 from headrace.spark.stores import hadoop_url
 from headrace.storage.store import Store
@@ -37,7 +38,9 @@ class Deletes:
 
     def add(self, deletes: DataFrame, retention: timedelta) -> tuple[DeletesFile, ...]:
         """Write more, and return the list for the commit. It lacks those that are older than `retention`."""
-        spark, now = deletes.sparkSession, now_millis()
+        spark, clock = deletes.sparkSession, now_millis()
+        last = self.files[-1] if self.files else None
+        now = steady_time(clock, (last.written, last.clock or last.written) if last else None, retention)
         expiry = now - retention // timedelta(milliseconds=1)
         kept = [file for file in self.files if file.written >= expiry]
         small = [file for file in kept if file.size < _SMALL_BYTES]
@@ -55,7 +58,13 @@ class Deletes:
         }
         self._store.make_durable(new)
         written = (
-            DeletesFile(name=path.rpartition("/")[2], sequence_by=self._sequence, size=info.size, written=now)
+            DeletesFile(
+                name=path.rpartition("/")[2],
+                sequence_by=self._sequence,
+                size=info.size,
+                written=now,
+                clock=clock,
+            )
             for path, info in new.items()
         )
         return (*kept, *written)

@@ -1,24 +1,29 @@
 """A batch of changes, turned into the rows of one Hudi upsert.
 
 Where Hudi can decide a batch alone, it gets each key's last change. Otherwise the changes first meet the
-stored rows and remembered deletes of their keys: a late change is dropped, a value that a change leaves
-alone is carried over, and a delete or a move becomes a deleting row in the partition that holds the key.
+stored rows and remembered deletes of their keys: a late change is dropped, a column that the rows
+lack is carried over, and a delete or a move becomes a deleting row in the partition that holds the key.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import expr
 
 from headrace.connectors.hudi.columns import IS_DELETED, keys_can_move
 from headrace.connectors.hudi.deletes import Deletes
+from headrace.connectors.hudi.reading import rows_at
 from headrace.connectors.hudi.runtime import load
 from headrace.connectors.hudi.state import DeletesFile
 from headrace.connectors.hudi.table import HudiTable
-from headrace.connectors.native.upserts import DELETED, is_unchanged, latest_changes
+from headrace.connectors.native.interface import NO_VERSION
+from headrace.connectors.native.upserts import DELETED, latest_changes
 from headrace.operations.keyed_spec import KeyedSpec
+from headrace.operations.upsert.events import prepared
+from headrace.operations.upsert.history import StoredRows
+from headrace.operations.upsert.log_state import LogState
 from headrace.protocol.schema import Field, StructType, quote_name, sql_type
 from headrace.spark.failures import BAD_RECORD, refusal
 from headrace.spark.keys import Keys, keys_of
@@ -29,11 +34,17 @@ from headrace.spark.write import schema_of
 
 
 class Upsert:
-    """`schema` is the table's, and `deletes` is its list of remembered deletes: at first, and after `rows`."""
+    """`schema` is the table's. `deletes` and `log` are parts of its state: at first, and after `rows`."""
 
     def __init__(
-        self, table: HudiTable, schema: StructType, spec: KeyedSpec, deletes: tuple[DeletesFile, ...]
+        self,
+        table: HudiTable,
+        schema: StructType,
+        spec: KeyedSpec,
+        deletes: tuple[DeletesFile, ...],
+        log: LogState | None = None,
     ) -> None:
+        self.log = log or LogState()
         self._table, self._schema, self._spec, self.deletes = table, schema, spec, deletes
         self._keys = [field for field in schema if field.name in table.keys]
         self._sequence = schema.find(spec.sequence_by) if spec.sequence_by else None
@@ -44,23 +55,42 @@ class Upsert:
     @contextmanager
     def rows(self, batch: DataFrame) -> Iterator[DataFrame]:
         """Yield the table's columns and IS_DELETED."""
+        spark, spec = batch.sparkSession, self._spec
+
+        def deletes(_: Keys) -> DataFrame | None:
+            if not (self._memory and self._memory.files):
+                return None
+            return self._memory.rows(spark).select(*map(quote_name, (*spec.keys, str(spec.sequence_by))))
+
+        stored = StoredRows(
+            self._table.location,
+            self._schema,
+            partial(self._stored, spark),
+            deletes,
+            lambda: int(self._table.last_commit() or NO_VERSION),
+            partial(rows_at, spark, self._table),
+        )
+        with prepared(batch, spec, stored, self.log) as found:
+            self._spec, self.log = found.spec, found.state
+            with self._rows(found.rows) as rows:
+                yield rows
+
+    def _stored(self, spark: SparkSession, keys: Keys | None) -> DataFrame:
+        rows = load(spark, self._table)
+        return rows.where(self._spec.admitting_nulls(keys.filter(listed=False)).to_sql()) if keys else rows
+
+    @contextmanager
+    def _rows(self, batch: DataFrame) -> Iterator[DataFrame]:
         given = schema_of(batch)
         others = [f for f in self._schema if f not in (*self._keys, self._sequence)]
-        carried = {f.name: "true" for f in others if not given.find(f.name)}
-        markers = {
-            f.name: test
-            for f in others
-            if given.find(f.name) and (test := is_unchanged(f, quote_name(f.name), given))
-        }
-        if not (self._spec.delete_when or carried or markers) and self._hudi_can_decide():
+        carried = [f.name for f in others if not given.find(f.name)]
+        if not (self._spec.delete_when or carried) and self._hudi_can_decide():
             # Nothing depends on what the batch holds, so no job has to look at it first.
             yield self._changes(batch, given)
             return
         with materialized(self._changes(batch, given)) as changes:
             names = {f.name: (quote_name(f.name), f.type) for f in self._keys}
             keys = keys_of(changes, names, flag=IS_DELETED)
-            if markers and not changes.where(" OR ".join(markers.values())).isEmpty():
-                carried |= markers
             if keys.flagged and self._memory:
                 self.deletes = self._memory.add(changes.where(IS_DELETED), self._spec.delete_retention)
             if keys.rows and (keys.flagged or carried or not self._hudi_can_decide()):
@@ -103,7 +133,7 @@ class Upsert:
         separators = (f"contains({name}, {literal(f',{other.name}:')})" for other in self._keys)
         return " OR ".join([f"{name} IN ({', '.join(map(literal, reserved))})", *separators])
 
-    def _decided(self, changes: DataFrame, keys: Keys, carried: dict[str, str]) -> DataFrame:
+    def _decided(self, changes: DataFrame, keys: Keys, carried: list[str]) -> DataFrame:
         spark, schema = changes.sparkSession, self._schema
         names = [quote_name(key.name) for key in self._keys]
         sequence = quote_name(self._sequence.name) if self._sequence else "0"
@@ -111,9 +141,7 @@ class Upsert:
         read = dict.fromkeys([*names, *placing, *map(quote_name, carried)])
         key = f"struct({', '.join(names)})"
 
-        stored = load(spark, self._table).where(
-            self._spec.admitting_nulls(keys.filter(listed=False)).to_sql()
-        )
+        stored = self._stored(spark, keys)
         old = [
             stored.selectExpr(f"{key} AS key", f"{sequence} AS sequence", f"struct({', '.join(read)}) AS old")
         ]
@@ -129,9 +157,9 @@ class Upsert:
         ).selectExpr("_hoodie_new.*", "_hoodie_highest", "_hoodie_old")
 
         values = {field.name: quote_name(field.name) for field in schema}
-        for name, unchanged in carried.items():
+        for name in carried:
             value = quote_name(name)
-            values[name] = f"IF({unchanged} AND size(_hoodie_old) > 0, _hoodie_old[0].{value}, {value})"
+            values[name] = f"IF(size(_hoodie_old) > 0, _hoodie_old[0].{value}, {value})"
         # On a tie the later arrival wins, which is the new one.
         timely = pairs.where(f"(_hoodie_highest > {sequence}) IS NOT TRUE").selectExpr(
             *_aliased(values), IS_DELETED, "_hoodie_old"

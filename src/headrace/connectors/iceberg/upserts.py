@@ -7,26 +7,33 @@ hold back nothing that it would not have held back itself.
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial, reduce
 from typing import Any
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import expr
 
 from headrace.connectors.iceberg.commits import TARGET, UNMARKED, Commits
 from headrace.connectors.iceberg.definition import Definition
-from headrace.connectors.iceberg.options import IcebergSinkOptions
+from headrace.connectors.iceberg.options import MARKS, IcebergSinkOptions
 from headrace.connectors.iceberg.reading import read_snapshot
 from headrace.connectors.iceberg.runtime import Runtime
 from headrace.connectors.native.interface import Marking, Written
-from headrace.connectors.native.upserts import DELETED, is_unchanged, latest_changes
+from headrace.connectors.native.upserts import DELETED, latest_changes
 from headrace.errors import TableExistsError
 from headrace.failpoints import failpoint
 from headrace.operations.keyed_spec import KeyedSpec
+from headrace.operations.upsert.events import has_events, prepared
+from headrace.operations.upsert.history import StoredRows
+from headrace.operations.upsert.log_state import LogState
 from headrace.protocol.schema import Field, StructType, quote_name, relaxed
+from headrace.spark.keys import Keys
 from headrace.spark.materialized import materialized
 from headrace.spark.write import schema_of
+from headrace.storage.records import decode_record
 
 _SOURCE, _GONE, _DELETED_AT = "_headrace_source", "_headrace_gone", "_headrace_deleted_at"
+_LOG_MARK = "log.v1"
 _DELETES = IcebergSinkOptions(partition_by=(f"day({_DELETED_AT})",), schema_evolution=True)
 
 
@@ -38,8 +45,36 @@ class Upserts:
         self.deletes = runtime.beside(replace(place, table=f"{place.table}__deletes", location=location))
 
     def write(self, rows: DataFrame, spec: KeyedSpec, marking: Marking) -> Written:
-        given, count = schema_of(rows), 0
+        given = schema_of(rows)
         spec = spec.resolved(given)
+        if not has_events(given):
+            return self._merged(rows, spec, marking)
+        with self._runtime.errors():
+            table = self._runtime.require()
+            found, name = self._runtime.describe(table), self._runtime.place.name
+            noted = found.properties.get(MARKS + _LOG_MARK)
+            state = decode_record(noted, LogState, f"{_LOG_MARK} of {name}") if noted else LogState()
+
+            def stored(keys: Keys | None) -> DataFrame:
+                all_rows = read_snapshot(self._runtime, rows.sparkSession, table, None)
+                return all_rows.where(spec.admitting_nulls(keys.filter()).to_sql()) if keys else all_rows
+
+            def deletes(_: Keys) -> DataFrame | None:
+                gone = self._gone(self.remembered(), rows.sparkSession, spec)
+                names = map(quote_name, (*spec.keys, str(spec.sequence_by)))
+                return None if gone is None else gone.select(*names)
+
+            rows_at = partial(read_snapshot, self._runtime, rows.sparkSession, table)
+            schema = StructType.from_json(found.schema)
+            held = StoredRows(name, schema, stored, deletes, lambda: found.version, rows_at)
+            with prepared(rows, spec, held, state) as batch:
+                if batch.state != state:
+                    expected = {**marking.expected, _LOG_MARK: noted}
+                    marking = Marking(expected, {**marking.new, _LOG_MARK: batch.state.to_json()})
+                return self._merged(batch.rows, batch.spec, marking)
+
+    def _merged(self, rows: DataFrame, spec: KeyedSpec, marking: Marking) -> Written:
+        given, count = schema_of(rows), 0
 
         def merge(name: str, schema: StructType) -> None:
             nonlocal count
@@ -54,7 +89,7 @@ class Upserts:
                     timely = (
                         self._timely(changes, spec, remember=deletes > 0) if spec.sequence_by else changes
                     )
-                    _merge(timely, name, spec, kept, given)
+                    _merge(timely, name, spec, kept)
 
         # The MERGE must start from the newest snapshot, or it would only find a conflict.
         self._commits.refresh()
@@ -67,30 +102,48 @@ class Upserts:
         return table if table is not None and table.schema().findField(_DELETED_AT) is not None else None
 
     def forget_deletes(self) -> None:
+        """Forget them, and how far into a database's log the rows were."""
+        if (table := self._runtime.load()) is not None and table.properties().containsKey(MARKS + _LOG_MARK):
+            table.updateProperties().remove(MARKS + _LOG_MARK).commit()
         if self.remembered() is not None:
             self.deletes.catalog().dropTable(self.deletes.identifier, True)
 
     def expire_deletes(self, table: Any, retention: timedelta) -> None:
-        """Drop the days of remembered deletes that are wholly older than the retention."""
-        day = (datetime.now(UTC) - retention).date()
-        old = self.deletes.java("expressions.Expressions").lessThan(_DELETED_AT, f"{day}T00:00:00+00:00")
-        files = table.newScan().filter(old).planFiles()
-        try:
-            if files.iterator().hasNext():
-                table.newDelete().deleteFromRowFilter(old).commit()
-        finally:
-            files.close()
+        """Drop the days of remembered deletes that are wholly older than the retention.
+
+        Only if there are some of a recent day too: after a leap of the clock, all would seem old.
+        """
+        now, tests = datetime.now(UTC), self.deletes.java("expressions.Expressions")
+
+        def day(age: timedelta) -> str:
+            return f"{(now - age).date()}T00:00:00+00:00"
+
+        def has(*conditions: Any) -> bool:
+            files = reduce(lambda scan, each: scan.filter(each), conditions, table.newScan()).planFiles()
+            try:
+                return bool(files.iterator().hasNext())
+            finally:
+                files.close()
+
+        old = tests.lessThan(_DELETED_AT, day(retention))
+        recent = tests.greaterThanOrEqual(_DELETED_AT, day(max(retention, timedelta(days=2))))
+        if has(recent, tests.lessThan(_DELETED_AT, day(timedelta(0)))) and has(old):
+            table.newDelete().deleteFromRowFilter(old).commit()
+
+    def _gone(self, table: Any, spark: SparkSession, spec: KeyedSpec) -> DataFrame | None:
+        # Deletes that were remembered under another sequence_by say nothing about this one.
+        if table is None or table.schema().caseInsensitiveFindField(spec.sequence_by) is None:
+            return None
+        return read_snapshot(self.deletes, spark, table, None)
 
     def _timely(self, changes: DataFrame, spec: KeyedSpec, *, remember: bool) -> DataFrame:
         """Return the changes that no remembered delete supersedes, and remember those among them."""
         names = [quote_name(name) for name in (*spec.keys, str(spec.sequence_by))]
         table, timely = self.remembered(), changes
-        # Deletes that were remembered under another sequence_by say nothing about this one.
-        if table is not None and table.schema().caseInsensitiveFindField(spec.sequence_by) is not None:
-            gone = read_snapshot(self.deletes, changes.sparkSession, table, None).alias(_GONE)
+        if (gone := self._gone(table, changes.sparkSession, spec)) is not None:
             same = [spec.same_key(f"{_SOURCE}.{name}", f"{_GONE}.{name}") for name in names[:-1]]
             later = " AND ".join([*same, f"{_GONE}.{names[-1]} > {_SOURCE}.{names[-1]}"])
-            timely = changes.alias(_SOURCE).join(gone, expr(later), "left_anti")
+            timely = changes.alias(_SOURCE).join(gone.alias(_GONE), expr(later), "left_anti")
         if remember:
             deleted = changes.where(DELETED).selectExpr(*names, f"current_timestamp() AS {_DELETED_AT}")
             definition = Definition(self.deletes, schema_of(deleted), _DELETES)
@@ -108,20 +161,15 @@ class Upserts:
         return timely
 
 
-def _merge(changes: DataFrame, table: str, spec: KeyedSpec, columns: StructType, given: StructType) -> None:
+def _merge(changes: DataFrame, table: str, spec: KeyedSpec, columns: StructType) -> None:
     def both(name: str) -> tuple[str, str]:
         return f"{_SOURCE}.{quote_name(name)}", f"{TARGET}.{quote_name(name)}"
-
-    def updated(field: Field) -> str:
-        new, old = both(field.name)
-        marker = is_unchanged(field, new, given)
-        return f"IF({marker}, {old}, {new})" if marker else new
 
     fields = [field for field in columns if field.name != DELETED]
     same = " AND ".join(spec.same_key(*both(key)) for key in spec.keys)
     newer = f"({' < '.join(both(spec.sequence_by))}) IS NOT TRUE" if spec.sequence_by else "true"
     merge: Any = changes.alias(_SOURCE).mergeInto(table, expr(same))
     merge = merge.whenMatched(expr(f"{newer} AND {DELETED}")).delete()
-    merge = merge.whenMatched(expr(newer)).update({quote_name(f.name): expr(updated(f)) for f in fields})
-    inserted = {quote_name(f.name): expr(both(f.name)[0]) for f in fields}
-    merge.whenNotMatched(expr(f"NOT {DELETED}")).insert(inserted).merge()
+    values = {quote_name(f.name): expr(both(f.name)[0]) for f in fields}
+    merge = merge.whenMatched(expr(newer)).update(values)
+    merge.whenNotMatched(expr(f"NOT {DELETED}")).insert(values).merge()

@@ -1,0 +1,1 @@
+"""What every keyed write does with change events first, whichever format its table has."""

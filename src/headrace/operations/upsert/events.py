@@ -1,0 +1,255 @@
+"""Prepare a batch of change events for a keyed write, so that each is a whole row or a delete, in its place.
+
+One Spark job surveys the batch. Only the steps that it calls for read the table: a log whose numbering starts
+again, events without a place, truncates, and values that events leave out.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from msgspec.structs import replace as replace_fields
+from pyspark.sql import DataFrame, Row
+
+from headrace.operations.keyed_spec import KeyedSpec
+from headrace.operations.upsert import ordering
+from headrace.operations.upsert.event_columns import (
+    ARRIVAL,
+    EVENT,
+    GONE,
+    MARKER,
+    POSITION_TYPE,
+    changed_event,
+    event_of,
+)
+from headrace.operations.upsert.history import ID, OP, SEQUENCE, STEP, History, StoredRows, with_columns
+from headrace.operations.upsert.log_state import SEVERAL, LogState, numbering
+from headrace.operations.upsert.ordering import BY_ARRIVAL, POSITION, TIME
+from headrace.operations.upsert.unchanged import filled, key_hash, last_delete, without_repeated_reads
+from headrace.protocol.layout import Layout
+from headrace.protocol.schema import ArrayType, Field, StructType, quote_name, relaxed, sql_type
+from headrace.spark.literals import literal
+from headrace.spark.projection import conversions
+from headrace.spark.write import schema_of
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`spec` is for these `rows`, and the commit that writes them must also store `state`."""
+
+    rows: DataFrame
+    spec: KeyedSpec
+    state: LogState
+
+
+def has_events(given: StructType) -> bool:
+    return bool(given.find("_op") or given.find(EVENT))
+
+
+@contextmanager
+def prepared(rows: DataFrame, spec: KeyedSpec, table: StoredRows, state: LogState) -> Iterator[Prepared]:
+    """`spec` is resolved. Rows that are no change events come back as they are."""
+    given = schema_of(rows)
+    if not has_events(given):
+        yield Prepared(rows, spec, state)
+        return
+    with ExitStack() as held:
+        stored = spec.stored(given, table.schema)
+        typed = (table.schema.find(f.name) if stored.find(f.name) else None for f in given)
+        columns = relaxed(
+            StructType(tuple(Field(f.name, (t or f).type) for f, t in zip(given, typed, strict=True)))
+        )
+        history = History(spec, columns, table, held)
+        events, state = _Batch(history, history.kept(_events(history, rows, given)), state).prepared()
+        sequence = {spec.sequence_by: SEQUENCE} if spec.sequence_by else {}
+        names = (name for name in columns.names if name != EVENT)
+        result = events.selectExpr(
+            *(f"{sequence.get(name, quote_name(name))} AS {quote_name(name)}" for name in names),
+            f"struct({STEP}, {ID}) AS {ARRIVAL}",
+            GONE,
+        )
+        yield Prepared(result, replace(spec, delete_when=history.deleted), state)
+
+
+def _events(history: History, rows: DataFrame, given: StructType) -> DataFrame:
+    spec, columns = history.spec, history.columns
+    values = conversions(given, Layout(columns, columns, (), "none"))
+    own = event_of(given, spec.keys) if given.find("_op") else "NULL"
+    values[EVENT] = f"coalesce({EVENT}, {own})" if given.find(EVENT) else own
+    rows = rows.selectExpr(*(f"{value} AS {quote_name(name)}" for name, value in values.items()))
+
+    fixed = (*spec.keys, spec.sequence_by)
+    markers = {f.name: test for f in columns if f.name not in fixed and (test := _is_marker(f))}
+    spelled = ", ".join(f"IF({test}, {literal(name.lower())}, NULL)" for name, test in markers.items())
+    fillable = ", ".join(literal(name.lower()) for name in columns.names if name not in fixed)
+    deleted = f"({spec.delete_when or 'false'}\n) IS TRUE"
+    sequence = quote_name(spec.sequence_by) if spec.sequence_by else "0"
+
+    def listed(names: str) -> str:
+        return f"array_intersect({names}, CAST(array({fillable}) AS ARRAY<STRING>))"
+
+    # A truncate is followed wherever a delete would be.
+    gone = f"{deleted} AND ({OP} IN ('c', 'u', 'r')) IS NOT TRUE"
+    as_delete = (
+        with_columns(rows, {"_op": f"IF({OP} = 't', 'd', string(_op))"}) if given.find("_op") else rows
+    )
+    return with_columns(
+        as_delete,
+        {
+            **{name: f"IF({test}, NULL, {quote_name(name)})" for name, test in markers.items()},
+            EVENT: changed_event(
+                unchanged=listed(f"concat({EVENT}.unchanged, array_compact(array({spelled})))"),
+                absent=listed(f"{EVENT}.absent"),
+            ),
+            SEQUENCE: sequence,
+            STEP: f"CAST(coalesce({EVENT}.step, 0) AS {POSITION_TYPE})",
+            ID: "monotonically_increasing_id() + 1",
+            GONE: gone,
+        },
+    )
+
+
+def _is_marker(field: Field) -> str | None:
+    """Rows from elsewhere than a Debezium source may still spell the marker as a value."""
+    value = quote_name(field.name)
+    if field.type in ("string", "binary"):
+        return f"{value} <=> CAST('{MARKER}' AS {sql_type(field.type)})"
+    is_texts = isinstance(field.type, ArrayType) and field.type.element == "string"
+    return f"{value} <=> array('{MARKER}')" if is_texts else None
+
+
+class _Batch:
+    def __init__(self, history: History, events: DataFrame, state: LogState) -> None:
+        self._history, self._given, self._state = history, events, state
+        self._by_log = history.sequence_type == POSITION_TYPE
+
+    def prepared(self) -> tuple[DataFrame, LogState]:
+        history = self._history
+        events, found = self._numbered()
+        if found.tables:
+            tables = {*found.tables, self._state.table} - {None}
+            self._state = replace_fields(self._state, table=tables.pop() if len(tables) == 1 else SEVERAL)
+        if found.problems:
+            history.set_aside(events.where(f"{EVENT}.problem IS NOT NULL"), f"{EVENT}.problem")
+            events = events.where(f"{EVENT}.problem IS NULL")
+        if found.truncates:
+            events = self._followable(events)
+        # Only a delete that was written after an insert can have held it up.
+        deleted = max(int(found.deleted or 0), self._state.deleted or 0)
+        self._state = replace_fields(self._state, deleted=deleted or None)
+        if found.overtaken is not None and found.overtaken < deleted:
+            events = history.kept(ordering.after_their_deletes(history, events))
+        if found.tombstones:
+            events = history.kept(ordering.lone_tombstones(history, events))
+        if found.truncates:
+            events = history.kept(ordering.truncated(history, events, self._state, arrived=True))
+        if found.unplaced or (found.tombstones and not events.where(BY_ARRIVAL).isEmpty()):
+            events = history.kept(ordering.placed(history, events, self._state, positioned=found.positioned))
+        if found.truncates or found.late:
+            events = self._truncated(events)
+        if missing := set(found.missing):
+            events = history.kept(
+                filled(history, events, missing, self._state.last_delete, moves=found.moves)
+            )
+        if found.last:
+            noted = last_delete(history, events, found.last if found.last.deletes else None)
+            self._state = replace_fields(self._state, last_delete=noted)
+        if history.spec.history and (found.reads or found.unplaced):
+            events = without_repeated_reads(history, events)
+        return events, self._advanced(found)
+
+    def _numbered(self) -> tuple[DataFrame, Row]:
+        """Return the events with their numbering added to their sequences, and their survey."""
+        while True:
+            found = self._survey(events := self._with_positions())
+            if found.latest is None:
+                return events, found
+            if self._state.position is None:
+                [[stored]] = self._history.all_rows().selectExpr(f"max({SEQUENCE})").collect()
+                self._state = replace_fields(self._state, position=int(stored or 0))
+            state = self._state
+            behind = found.latest.position < max(state.position or 0, found.highest or 0)
+            if not (behind and found.latest.time > (state.time or 0)):
+                return events, found
+            if (restart := ordering.next_restart(self._history, events, state)) is None:
+                return events, found
+            self._state = replace_fields(state, restarts=(*state.restarts, restart))
+
+    def _with_positions(self) -> DataFrame:
+        sequence_by = self._history.spec.sequence_by
+        of_row = f"array_contains({EVENT}.of_row, {literal(sequence_by.lower())})" if sequence_by else "false"
+        values = {POSITION: f"CAST(NULL AS {POSITION_TYPE})"}
+        by_arrival = f"{OP} = 'tombstone' OR ({GONE} AND {of_row})"
+        if self._by_log:
+            added = numbering(self._state.restarts, TIME, f"{EVENT}.position")
+            logged = f"{SEQUENCE} = {EVENT}.sequence"
+            values[POSITION] = f"IF({logged}, {EVENT}.position + {added}, NULL)"
+            values[SEQUENCE] = f"IF({logged}, {SEQUENCE} + {added}, {SEQUENCE})"
+            by_arrival += f" OR ({logged} AND {OP} = 'r' AND {EVENT}.sequence = 0)"
+        return with_columns(self._given, {**values, BY_ARRIVAL: f"({by_arrival}) IS TRUE"})
+
+    def _survey(self, events: DataFrame) -> Row:
+        timed = f"{POSITION} IS NOT NULL AND {TIME} IS NOT NULL AND NOT {EVENT}.incremental"
+        placed = f"{timed} AND NOT {BY_ARRIVAL}"
+        # The first snapshot is older than any change, and needs no look at the table.
+        since = f"least({self._state.time or 'NULL'}, min(IF({placed}, {TIME}, NULL)))"
+        snapshot = f"{BY_ARRIVAL} AND {OP} = 'r' AND NOT {EVENT}.incremental"
+        last = ordering.last_truncate(self._history, self._state)
+        facts = {
+            "latest": f"max(IF({timed}, struct({TIME} AS time, {POSITION} AS position), NULL))",
+            "highest": f"max(IF({placed}, {POSITION}, NULL))",
+            "time": f"max(IF({placed}, {TIME}, NULL))",
+            # In PostgreSQL and Oracle, whose changes of a key may have markers, the step is the sequence.
+            "last": f"max(IF({OP} IN ('c', 'u', 'd') AND {EVENT}.step = {EVENT}.sequence, struct({EVENT}.position, "
+            f"{STEP} AS step, {OP} <> 'd' AS writes, {GONE} AS deletes, {key_hash(self._history)} AS key_hash), NULL))",
+            "deleted": f"max(IF({OP} = 'd' AND {EVENT}.step = {EVENT}.sequence, {POSITION}, NULL))",
+            "overtaken": f"min(IF({OP} = 'c' AND {SEQUENCE} < {POSITION}, {SEQUENCE}, NULL))"
+            if self._by_log
+            else "NULL",
+            "tables": f"array_compact(array(min({EVENT}.table), max({EVENT}.table)))",
+            "problems": f"any({EVENT}.problem IS NOT NULL)",
+            "truncates": f"any({OP} = 't')",
+            "tombstones": f"any({OP} = 'tombstone')",
+            "unplaced": f"any({BY_ARRIVAL} AND {OP} <> 'tombstone' AND ({snapshot}) IS NOT TRUE) "
+            f"OR max(IF({snapshot}, {TIME}, NULL)) > {since}",
+            "positioned": f"every({POSITION} IS NOT NULL)",
+            "late": f"any({SEQUENCE} <= {last[0]})" if last else "false",
+            "reads": f"any({OP} = 'r' AND NOT {BY_ARRIVAL})",
+            "missing": f"flatten(collect_set(concat({EVENT}.unchanged, {EVENT}.absent)))",
+            "moves": f"any({OP} = 'c' AND size({EVENT}.unchanged) > 0)",
+        }
+        return events.selectExpr(*(f"{value} AS {name}" for name, value in facts.items())).collect()[0]
+
+    def _followable(self, events: DataFrame) -> DataFrame:
+        """Set aside the truncates that must not empty this table."""
+        if self._state.table == SEVERAL:
+            bad = f"{OP} <=> 't'"
+            why = "this sink has the rows of other tables too. Give each table a sink of its own"
+        else:
+            bad = f"{OP} <=> 't' AND (NOT {GONE} OR ({SEQUENCE} IS NULL AND NOT {BY_ARRIVAL}))"
+            why = "it is no delete by this sink's delete_when, or has no sequence. Treat _op = 't' as you do 'd'"
+        problem = (
+            f"the database's table was truncated, but {why}, or leave truncates out with WHERE _op <> 't'."
+        )
+        self._history.set_aside(events.where(bad), literal(problem))
+        return events.where(f"NOT ({bad})")
+
+    def _truncated(self, events: DataFrame) -> DataFrame:
+        history = self._history
+        number = ordering.as_number(SEQUENCE, history.sequence_type)
+        placed = events.where(f"{OP} = 't' AND NOT {BY_ARRIVAL} AND {number} IS NOT NULL")
+        [[last]] = placed.selectExpr(f"max(struct({number}, {STEP}))").collect()
+        events = history.kept(ordering.truncated(history, events, self._state, arrived=False))
+        if last and (sequence_by := history.spec.sequence_by):
+            earlier = self._state.truncated if self._state.truncated_by == sequence_by else None
+            latest = max(filter(None, [earlier, (int(last[0]), int(last[1]))]))
+            self._state = replace_fields(self._state, truncated=latest, truncated_by=sequence_by)
+        return events
+
+    def _advanced(self, found: Row) -> LogState:
+        state = self._state
+        if found.highest is not None and found.highest >= (state.position or 0):
+            return replace_fields(state, position=int(found.highest), time=max(found.time, state.time or 0))
+        if found.latest and state.position == 0 and state.time is None:
+            return replace_fields(state, time=found.latest.time)
+        return state
