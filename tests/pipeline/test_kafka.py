@@ -92,6 +92,17 @@ def test_json_arrives_with_its_key_and_headers_from_the_given_offset_at_the_give
         project.run(text)
 
 
+@pytest.mark.parametrize("envelope", ["", "envelope = 'debezium'"])
+def test_a_key_that_the_columns_lack_is_named_in_one_warning(project, kafka, caplog, envelope):
+    topic, rows = kafka.topic(), [{"id": 1}, {"id": 2, "mobile": "555"}, {"id": 3, "mobile": "777"}]
+    kafka.send(topic, *(event("c", row) if envelope else row for row in rows))
+    project.run(
+        source(kafka, topic, more=", ".join(filter(None, [envelope, "max_offsets_per_trigger = 2"]))) + COPY
+    )
+    [warning] = [record.getMessage() for record in caplog.records if "mobile" in record.getMessage()]
+    assert warning.startswith(f"{topic}/0@1 has the column 'mobile', which is left out")
+
+
 def test_records_that_expired_unread_and_a_topic_made_anew_are_refused(project, kafka):
     topic = kafka.topic()
     text = source(kafka, topic, "", "format = 'raw', starting_offsets = 'latest'") + COPY
@@ -125,6 +136,53 @@ def test_each_avro_message_is_read_by_its_own_schema_even_one_registered_meanwhi
     reasons = [reason for _, _, reason, _ in sorted(project.rows("s_rejects"), key=lambda row: row[1])]
     expected = ["not Avro of its schema", "not Avro of its schema", "id of a schema", "as schema 99"]
     assert all(words in reason for words, reason in zip(expected, reasons, strict=True))
+
+
+def test_an_older_avro_message_is_resolved_against_the_newest_schema(project, kafka, registry):
+    topic = kafka.topic()
+    old = registry.register(
+        f"{topic}-value", record("V", amt="int", who=record("P", nick="string"), raw="string")
+    )
+    newest = record("V", amount="long", who=record("P", name="string"), raw="bytes", cur="string")
+    newest["fields"][0]["aliases"], newest["fields"][3]["default"] = ["amt"], "EUR"
+    newest["fields"][1]["type"]["fields"][0]["aliases"] = ["nick"]
+    new = registry.register(f"{topic}-value", newest)
+    kafka.send(topic, old + avro(10, "Ada", "x"), new + avro(20, "Grace", b"y", "USD"))
+    project.run(source(kafka, topic, "", f"format = 'avro', schema_registry_url = '{registry.url}'") + COPY)
+    assert project.rows("a") == [(10, {"name": "Ada"}, b"x", "EUR"), (20, {"name": "Grace"}, b"y", "USD")]
+
+
+def test_an_avro_decimal_that_is_too_wide_for_spark_is_read_where_its_value_fits(project, kafka, registry):
+    topic, wide = kafka.topic(), {"type": "bytes", "logicalType": "decimal", "precision": 64, "scale": 30}
+    schema = record("V", id="int", price=["null", wide], rates={"type": "array", "items": wide}, other=wide)
+    header = registry.register(f"{topic}-value", schema)
+    for id_, cents in enumerate([-1234567890123456, 5, 10**30]):
+        content = (cents * 10**28).to_bytes(27, signed=True)
+        kafka.send(topic, header + avro(id_, 1, content, 1, content, 0, b"\x7f" * 26))
+    more = f"format = 'avro', schema_registry_url = '{registry.url}', on_bad_record = 'dead_letter'"
+    project.run(source(kafka, topic, "(id INT, price DECIMAL(18,2), rates ARRAY<STRING>)", more) + COPY)
+    assert project.rows("a") == [
+        (0, Decimal("-12345678901234.56"), ["-12345678901234.56"]),
+        (1, Decimal("0.05"), ["0.05"]),
+    ]
+    [(_, _, reason, _)] = project.rows("s_rejects")
+    assert "does not fit the column price" in reason
+
+
+def test_a_tombstone_deletes_its_key_when_compaction_has_taken_the_delete(project, kafka):
+    topic = kafka.topic()
+    text = source(kafka, topic, "(id INT, v STRING, at TIMESTAMP)", "envelope = 'debezium'") + "".join(
+        f"CREATE SINK {name} WITH (commit_group = 'g'{more}) AS SELECT * FROM s;"
+        for name, more in [("a", ", write_mode = 'upsert', keys = 'id'"), ("log", "")]
+    )
+    kafka.send(topic, *(event("c", {"id": id_, "v": "old", "at": 10**15}, id_) for id_ in (1, 2, 3)))
+    project.run(text)
+    kafka.send(topic, None, key={"id": 1})
+    kafka.send(topic, event("d", {"id": 2}, 4), None, event("c", {"id": 2, "v": "new"}, 5), key={"id": 2})
+    kafka.send(topic, None, key={"id": 9})
+    project.run(text)
+    assert project.rows("a") == [(2, "new", None, 5), (3, "old", datetime.fromtimestamp(10**9, UTC), 3)]
+    assert len(project.rows("log")) == 5
 
 
 def test_debezium_in_avro_takes_its_encodings_from_the_writers_schema(project, kafka, registry):
@@ -169,7 +227,8 @@ def test_a_sink_sends_each_row_as_json_avro_or_raw(project, kafka, registry):
         + f"CREATE SINK v {topic_options(kafka.servers, as_avro, to_avro)} AS SELECT name, id FROM s;"
         + f"""CREATE SINK r {topic_options(kafka.servers, as_raw, "format = 'raw'")} AS SELECT name FROM s;"""
     )
-    assert [report.rows for report in project.run(text).reports] == [1, 1, 1]
+    reports = project.run(text).reports
+    assert [(report.rows, report.bytes) for report in reports] == [(1, 23), (1, 11), (1, 4)]
     assert project.run(text).reports == []
     assert kafka.messages(as_json) == [(b"1", '{"id":1,"name":"Zoë"}'.encode(), {"h": b"x"})]
     assert kafka.messages(as_avro) == [(None, b"\0\0\0\0\1" + avro(1, "Zoë"), {})]

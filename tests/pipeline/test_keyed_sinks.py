@@ -3,7 +3,6 @@ import os
 import pyarrow as pa
 import pytest
 
-from headrace.errors import BadRecordError
 from tests.support.debezium import UNCHANGED, event
 from tests.support.readers import delta_rs
 
@@ -130,10 +129,6 @@ def test_debezium_events_end_as_the_database_did_however_they_arrive(project):
     project.lake.mirrors.sync()
     found = delta_rs(project.lake.table("a").location, columns="id, body, region")
     assert [tuple(row.values()) for row in found] == expected
-
-    project.land(event("t", None))
-    with pytest.raises(BadRecordError, match="truncated"):
-        project.run(text)
 
 
 def test_scd2_creates_its_table_with_a_period_for_each_version(project):

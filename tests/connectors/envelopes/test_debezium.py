@@ -57,13 +57,13 @@ def test_every_encoding_that_the_wrapper_names_is_decoded(read):
 def test_without_the_wrapper_a_value_that_could_mean_two_things_is_bad(read):
     columns = "n DECIMAL(9,2), at TIMESTAMP, born TIMESTAMP"
     clear = [
-        {"n": precise(1234), "at": NOON_SECONDS * 10**3},
-        {"N": "12.34", "AT": NOON_SECONDS * 10**6},
-        {"n": 12.34, "at": NOON_SECONDS * 10**9, "born": 1000},
+        {"n": precise(1234), "at": NOON_SECONDS * 10**6},
+        {"N": "12.34", "AT": "2024-05-01T12:00:00Z"},
+        {"n": 12.34, "at": NOON_SECONDS * 10**6, "born": 1000},
     ]
-    doubtful = [{"n": "1234"}, {"at": 1000}, {"n": "1.005"}, {"born": 9223372036825200000}]
+    doubtful = [{"n": "1234"}, {"at": NOON_SECONDS * 10**9}, {"n": "1.005"}, {"born": 9223372036825200000}]
     events = [event("c", row) for row in clear + doubtful]
-    rows, reasons = read(columns, *events, timestamp_unit="born = millis")
+    rows, reasons = read(columns, *events, timestamp_unit="micros, born = millis")
     assert [(row.n, row.at) for row in rows] == [(Decimal("12.34"), NOON)] * 3
     assert rows[2].born == datetime(1970, 1, 1, 0, 0, 1)
     assert len(reasons) == 4
@@ -73,24 +73,26 @@ def test_without_the_wrapper_a_value_that_could_mean_two_things_is_bad(read):
     assert row.n == 1234
 
 
-def test_the_marker_of_an_unchanged_value_has_one_spelling_or_is_bad(read):
-    encoded = base64.b64encode(UNCHANGED.encode()).decode()
-    kept = {
-        "text": json.dumps({UNCHANGED: UNCHANGED}, separators=(",", ":")),
-        "bytes": encoded,
-        "tags": [UNCHANGED],
+def test_the_marker_of_an_unchanged_value_is_null_in_every_type_and_is_named(read):
+    markers = {
+        "text STRING": json.dumps({UNCHANGED: UNCHANGED}, separators=(",", ":")),
+        "bytes BINARY": base64.b64encode(UNCHANGED.encode()).decode(),
+        "tags ARRAY<STRING>": [UNCHANGED],
+        "numbers ARRAY<INT>": list(UNCHANGED.encode()),
+        "doc VARIANT NOT NULL": UNCHANGED,
+        "pairs MAP<STRING, STRING>": {UNCHANGED: UNCHANGED},
     }
-    others = [{"numbers": list(UNCHANGED.encode())}, {"doc": UNCHANGED}, {"pairs": {UNCHANGED: UNCHANGED}}]
-    rows, reasons = read(
-        "text STRING, bytes BINARY, tags ARRAY<STRING>, numbers ARRAY<INT>, doc VARIANT, pairs MAP<STRING, STRING>",
-        event("u", kept),
+    marked = {column.split()[0]: value for column, value in markers.items()}
+    rows, _ = read(
+        ", ".join([*markers, "_unchanged ARRAY<STRING>", "_absent ARRAY<STRING>"]),
+        event("u", marked),
         event("d", {"doc": UNCHANGED}),
-        event("u", {"doc": '{"a": [1]}'}),
-        *(event("u", row) for row in others),
+        event("u", {"doc": '{"a": [1]}', "text": None, "TAGS": None}),
+        rejects=False,
     )
-    assert tuple(rows[0])[:3] == (UNCHANGED, UNCHANGED.encode(), [UNCHANGED])
-    assert (rows[1].doc, rows[2].doc.toPython()) == (None, {"a": [1]})
-    assert ["REPLICA IDENTITY FULL" in reason for reason in reasons] == [True] * 3
+    assert tuple(rows[0])[:8] == (*[None] * 6, list(marked), [])
+    assert (rows[1].doc, rows[1]._unchanged, rows[2].doc.toPython()) == (None, [], {"a": [1]})
+    assert rows[2]._absent == ["bytes", "numbers", "pairs"]
 
 
 def test_the_sequence_rises_in_each_database_and_a_snapshot_never_beats_a_newer_change(read):
@@ -106,7 +108,6 @@ def test_the_sequence_rises_in_each_database_and_a_snapshot_never_beats_a_newer_
             mysql("u", 9, 4),
             mysql("r", 9, 154),
             mysql("u", 9, 154),
-            mysql("u", 9, 154, 1),
             mysql("u", 9, 2**32),
             mysql("u", 10, 4),
         ],
@@ -143,13 +144,14 @@ def test_tombstones_are_skipped_and_every_other_oddity_is_reported(read):
         {"op": "c", "after": {"id": 1, "name": "no source"}},
         {"id": 1, "name": "unwrapped"},
     )
-    assert [tuple(row) for row in rows] == [(1, None, NOON, ("postgresql",), "d", 1)]
+    assert [tuple(row) for row in rows] == [
+        (id_, None, NOON, ("postgresql",), op, 1) for id_, op in [(1, "d"), (None, "t")]
+    ]
     expected = [
-        "truncated",
         "op is 'm'",
         "no before and no key",
         "NOT NULL",
         "no place in the order",
         "no change event",
     ]
-    assert [words in reason for words, reason in zip(expected, reasons, strict=True)] == [True] * 6
+    assert [words in reason for words, reason in zip(expected, reasons, strict=True)] == [True] * 5

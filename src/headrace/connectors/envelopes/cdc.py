@@ -2,7 +2,7 @@
 
 from pyspark.sql import DataFrame
 
-from headrace.connectors.envelopes.events import event_problems, instant
+from headrace.connectors.envelopes.events import event_problem, instant
 from headrace.connectors.records.json_values import JsonReader, at
 from headrace.connectors.records.options import ValueOptions
 from headrace.connectors.records.readings import Reading, about, computed_once, with_problem
@@ -32,7 +32,7 @@ def read_events(
     frame = with_problem(
         frame,
         f"CASE WHEN try_cast({found} AS BIGINT) > {_FORMAT} THEN {newer} END",
-        *event_problems("_op", "_before", "_after", "a whole number as its _seq"),
+        event_problem("_op", "_before", "_after", "a whole number as its _seq"),
     )
     own = {column.name: column for column in columns if column.name.lower() in _OF_THE_RECORD}
     of_the_row = StructType(tuple(c for c in columns if c.name not in own and c.name.lower() != "_ts"))
@@ -42,4 +42,5 @@ def read_events(
     readings |= {name: reader.reading(at("record", name.lower()), column) for name, column in own.items()}
     if column := columns.find("_ts"):
         readings[column.name] = instant(at("record", "_ts", "BIGINT"), column)
-    return frame, readings
+    # A delete may carry nothing but its key.
+    return frame, {column.name: readings[column.name].held_to(column, "op <> 'd'") for column in columns}

@@ -7,32 +7,36 @@ import uuid
 
 from pyspark.sql import DataFrame
 
-from headrace.connectors.envelopes.debezium_order import nanoseconds, sequence
-from headrace.connectors.envelopes.debezium_values import DebeziumReader, encoding_of, wrapper_encodings
-from headrace.connectors.envelopes.events import event_problems, instant
+from headrace.connectors.envelopes.debezium_order import nanoseconds, place
+from headrace.connectors.envelopes.debezium_values import (
+    DebeziumReader,
+    encoding_of,
+    key_encodings,
+    wrapper_encodings,
+)
+from headrace.connectors.envelopes.events import event_problem, instant, whole_micros
 from headrace.connectors.envelopes.options import EnvelopeOptions
 from headrace.connectors.records.json_values import JsonReader, at, is_object, is_text, member
 from headrace.connectors.records.readings import PROBLEM, Reading, bound, computed_once, with_problem
-from headrace.errors import OptionError, did_you_mean
-from headrace.operations.keyed import UNCHANGED
-from headrace.protocol.schema import ArrayType, DataType, Field, StructType, decimal_parts, sql_type
+from headrace.errors import OptionError, UsageError, did_you_mean
+from headrace.operations.upsert.event_columns import ABSENT, EVENT, MARKER, ROWLESS, UNCHANGED, event_struct
+from headrace.protocol.schema import ArrayType, Field, StructType, decimal_parts
 from headrace.spark.literals import literal
 
-_TRUNCATED = (
-    "the source table was truncated, which no row can express, so its old rows are still in the sinks. "
-    "Reset them to start after this event, or delete those rows yourself."
-)
-_KEPT: dict[DataType, str] = {
-    "string": literal(UNCHANGED),
-    "binary": f"binary({literal(UNCHANGED)})",
-    ArrayType("string"): f"array({literal(UNCHANGED)})",
-}
+TOMBSTONE_TEXT = '{"op":"tombstone"}'
+"""Stands for a Kafka message that has a key and no value."""
+
+_WITH_A_ROW = "('c', 'u', 'r')"
+_MAY_BE_LARGE = ("string", "binary", "variant")
 
 
 def read_events(
     records: DataFrame, columns: StructType, options: EnvelopeOptions, key: str, encodings: str
 ) -> tuple[DataFrame, dict[str, Reading]]:
-    """Return the records with `op` and `sequence`, and how to read each of the declared columns."""
+    """Return the records with `op`, `sequence` and EVENT, and how to read each of the declared columns.
+
+    The marker for an unchanged value is read as NULL, and EVENT names its column.
+    """
     for name in filter(None, options.timestamp_unit or ()):
         if not columns.find(name):
             raise OptionError(
@@ -42,53 +46,93 @@ def read_events(
             )
     frame = _events(records, key, encodings)
     taken: list[str] = []
+    marked: list[str] = []
+    absent: list[str] = []
+    names: list[str] = []
     readings = {}
     for i, column in enumerate(columns):
-        if column.name.lower() == "_ts":
+        name = column.name.lower()
+        if name == "_ts":
             readings[column.name] = instant(nanoseconds("source", "event"), column)
-        elif column.name.lower() == "_source":
+        elif name == "_source":
             readings[column.name] = JsonReader(options).reading("source", column)
+        elif name in (UNCHANGED, ABSENT):
+            if not (isinstance(column.type, ArrayType) and column.type.element == "string"):
+                raise UsageError(f"{column.name} is a list of columns", "Declare it ARRAY<STRING>.")
+            readings[column.name] = Reading(f"{EVENT}.{name.removeprefix('_')}")
         else:
             taken += [f"{_member(column)} AS c{i}", f"{encoding_of(column.name)} AS encoding{i}"]
             units = options.timestamp_unit or {}
+            unit = units.get(name) or units.get("") or options.settled_units.get(name)
             reader = DebeziumReader(
                 options,
                 encoding=f"encoding{i}",
                 decimals=options.decimal_handling,
-                unit=units.get(column.name.lower(), units.get("")),
+                unit=unit,
+                unsettled=None if unit or name in options.settled_units else name,
             )
-            readings[column.name] = _minding_the_marker(reader.reading(f"c{i}", column), f"c{i}", column)
-    return frame.selectExpr("*", *taken), readings
+            read, marker = reader.reading(f"c{i}", column), _is_marker(f"c{i}", column)
+            # A tombstone's delete has said all, unless compaction took it, so no fault in its key stops a run.
+            exempt = f"{marker} OR op = 'tombstone'"
+            read = Reading(
+                f"if({marker}, NULL, {read.value})", f"if({exempt}, false, {read.misfit})", read.reason
+            )
+            # A delete may carry nothing but its key.
+            readings[column.name] = read.held_to(column, f"op IN {_WITH_A_ROW} AND NOT {marker}")
+            names.append(literal(name))
+            marked.append(f"if({marker}, {literal(name)}, NULL)")
+            absent.append(f"if(c{i} IS NULL, {literal(name)}, NULL)")
+
+    def listed(entries: list[str]) -> str:
+        return f"if(op IN {_WITH_A_ROW}, array_compact(array({', '.join(entries)})), array())"
+
+    event = event_struct(
+        op="op",
+        unchanged=listed(marked),
+        absent=listed(absent),
+        of_row=f"if(op IN {_WITH_A_ROW}, array(), array({', '.join(names)}))",
+        sequence="sequence",
+        position="nullif(greatest(place.position, sequence), 0)",
+        step="place.step",
+        time=whole_micros(nanoseconds("source", "event")),
+        incremental="place.incremental",
+        has_gtid=f"{at('source', 'gtid', 'STRING')} IS NOT NULL",
+        table=f"concat(concat_ws('.', {at('source', 'db', 'STRING')}, {at('source', 'schema', 'STRING')}), '.', "
+        f"{at('source', 'table', 'STRING')})",
+    )
+    return frame.selectExpr("*", *taken).selectExpr("*", f"{event} AS {EVENT}"), readings
 
 
 def _events(records: DataFrame, key: str, encodings: str) -> DataFrame:
     event = f"if({at('record', 'op')} IS NULL, coalesce({at('record', 'payload')}, record), record)"
+    of_key = (
+        f"if({at('record', 'op', 'STRING')} = 'tombstone', {key_encodings(f'try_parse_json({key})')}, NULL)"
+    )
     frame = computed_once(
         records,
         {
             "event": event,
             "source": bound(event, "e", at("e", "source")),
-            "encodings": f"coalesce({encodings}, {wrapper_encodings('record')})",
+            "encodings": f"coalesce({encodings}, {wrapper_encodings('record')}, {of_key})",
         },
     )
-    # A tombstone follows a delete, for the sake of Kafka's compaction, and says nothing more.
+    # A tombstone in a file has no key, so only the delete before it can tell.
     frame = frame.where(f"{PROBLEM} IS NOT NULL OR NOT is_variant_null(event)")
     op, before = at("event", "op", "STRING"), at("event", "before")
     wrapped = f"{at('k', 'schema')} IS NOT NULL AND {is_object(at('k', 'payload'))}"
     keys = bound(f"try_parse_json({key})", "k", f"if({wrapped}, {at('k', 'payload')}, k)")
+    deleted = f"if({is_object(before)}, {before}, {keys})"
     frame = computed_once(
         frame,
         {
             "op": op,
-            "sequence": sequence(op, "source", "event"),
-            "image": f"if({op} = 'd', if({is_object(before)}, {before}, {keys}), {at('event', 'after')})",
+            "place": place(op, "source", "event"),
+            "image": f"if({op} IN ('d', 'tombstone'), {deleted}, {at('event', 'after')})",
         },
-    )
-    return with_problem(
-        frame,
-        f"CASE WHEN op = 't' THEN {literal(_TRUNCATED)} END",
-        *event_problems("op", "before", "after", "both a log position and a time"),
-    )
+    ).selectExpr("*", "place.sequence AS sequence")
+    frame = frame.where(f"op IS DISTINCT FROM 'tombstone' OR {is_object('image')}")
+    problem = event_problem("op", "before", "after", "both a log position and a time", rowless=ROWLESS)
+    return with_problem(frame, problem)
 
 
 def _member(column: Field) -> str:
@@ -99,29 +143,16 @@ def _member(column: Field) -> str:
     return bound(found, "m", f"if({is_text('m')}, coalesce(try_parse_json(string(m)), m), m)")
 
 
-def _minding_the_marker(reading: Reading, value: str, column: Field) -> Reading:
-    """Give the marker of an unchanged value the one spelling that an upsert knows, or else refuse it."""
-    type_ = ArrayType(column.type.element) if isinstance(column.type, ArrayType) else column.type
-    if isinstance(type_, str) and type_ not in (*_KEPT, "variant") and not decimal_parts(type_):
-        return reading
-    marked = f"(string({value}) IN ({', '.join(map(literal, _spellings()))})) IS TRUE"
-    if type_ in _KEPT:
-        return Reading(f"if({marked}, {_KEPT[type_]}, {reading.value})", reading.misfit, reading.reason)
-    problem = (
-        f"the event leaves out the unchanged value of {column.name}, and a stored {sql_type(type_)} cannot be kept "
-        "in its place. Declare the column STRING, or give the table REPLICA IDENTITY FULL."
-    )
-    return Reading(
-        f"if({marked}, NULL, {reading.value})",
-        f"if({marked}, op <> 'd', {reading.misfit})",
-        f"if({marked}, {literal(problem)}, {reading.reason})",
-    )
+def _is_marker(value: str, column: Field) -> str:
+    if isinstance(column.type, str) and column.type not in _MAY_BE_LARGE and not decimal_parts(column.type):
+        return "false"
+    return f"((string({value}) IN ({', '.join(map(literal, _spellings()))})) IS TRUE)"
 
 
 def _spellings() -> list[str]:
     """The marker for text, bytes, arrays of text, bytes, UUIDs and numbers, and hstore."""
-    content = UNCHANGED.encode()
+    content = MARKER.encode()
     encoded = base64.b64encode(content).decode()
     as_uuid = str(uuid.UUID(bytes=hashlib.md5(content, usedforsecurity=False).digest(), version=3))
-    nested = ([UNCHANGED], [encoded], [as_uuid], list(content), {UNCHANGED: UNCHANGED})
-    return [UNCHANGED, encoded, *(json.dumps(value, separators=(",", ":")) for value in nested)]
+    nested = ([MARKER], [encoded], [as_uuid], list(content), {MARKER: MARKER})
+    return [MARKER, encoded, *(json.dumps(value, separators=(",", ":")) for value in nested)]

@@ -7,6 +7,7 @@ event without one. Then the declared type and the source's options decide, and w
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from headrace.connectors.envelopes.binary_decimals import decimal_digits
 from headrace.connectors.envelopes.events import whole_micros
 from headrace.connectors.records.json_values import JsonReader, at, is_object, is_text
 from headrace.connectors.records.readings import bound
@@ -16,21 +17,31 @@ from headrace.spark.literals import literal
 
 NO_ENCODINGS = "CAST(NULL AS ARRAY<STRUCT<field: STRING, name: STRING, scale: INT>>)"
 
+UNSETTLED = "[HEADRACE_UNSETTLED_UNIT "
+"""Starts the error at a number whose unit is not yet known. The column's name follows, in hex."""
+
+_LOGICAL = "name: STRING, parameters: STRUCT<scale: INT>"
+_FIELDS = f"ARRAY<STRUCT<field: STRING, {_LOGICAL}, items: STRUCT<{_LOGICAL}>>>"
 _BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 _MICROS_IN_A_DAY = 86_400_000_000
 # 0001-01-01 and 9999-12-31, in days since 1970. Beyond them are only a database's spellings of infinity.
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
-# 1990 and 2100, in seconds. A number of unknown unit is taken in the unit that puts it between them.
-_LIKELY = (631_152_000, 4_102_444_800)
-_PER_SECOND = {"millis": 10**3, "micros": 10**6, "nanos": 10**9}
 
 
 def wrapper_encodings(record: str) -> str:
     """Return SQL for the encodings in the schema that Kafka Connect's JSON converter puts around an event."""
-    logical = "name: STRING, parameters: STRUCT<scale: INT>"
-    shape = f"ARRAY<STRUCT<field: STRING, fields: ARRAY<STRUCT<field: STRING, {logical}, items: STRUCT<{logical}>>>>>"
-    row = f"get(filter({at(record, 'schema.fields', shape)}, f -> f.field IN ('before', 'after')), 0).fields"
-    named = f"filter({row}, f -> coalesce(f.name, f.items.name) IS NOT NULL)"
+    shape = f"ARRAY<STRUCT<field: STRING, fields: {_FIELDS}>>"
+    parts = f"filter({at(record, 'schema.fields', shape)}, f -> f.field IN ('before', 'after'))"
+    return _encodings(f"get({parts}, 0).fields")
+
+
+def key_encodings(key: str) -> str:
+    """The same for the schema around a message's key."""
+    return _encodings(at(key, "schema.fields", _FIELDS))
+
+
+def _encodings(fields: str) -> str:
+    named = f"filter({fields}, f -> coalesce(f.name, f.items.name) IS NOT NULL)"
     return (
         f"transform({named}, f -> named_struct('field', lower(f.field), 'name', coalesce(f.name, f.items.name), "
         "'scale', coalesce(f.parameters.scale, f.items.parameters.scale)))"
@@ -59,6 +70,8 @@ class DebeziumReader(JsonReader):
     encoding: str
     decimals: str | None
     unit: str | None
+    unsettled: str | None
+    """The column's name, while it has no unit and might yet be given one."""
 
     def exact(self, value: str, type_: str) -> str:
         name, number = f"{self.encoding}.name", f"try_cast(string({value}) AS BIGINT)"
@@ -99,14 +112,13 @@ class DebeziumReader(JsonReader):
         return f"CASE {encoded} WHEN {counted} THEN {clock} ELSE {plain} END"
 
     def _micros(self, number: str) -> str:
-        if self.unit:
-            unknown = literal(self.unit)
-        else:
-            likely = (
-                f"WHEN {number} BETWEEN {_LIKELY[0] * factor} AND {_LIKELY[1] * factor} THEN '{unit}'"
-                for unit, factor in _PER_SECOND.items()
+        unknown = literal(self.unit) if self.unit else f"CASE WHEN {number} = 0 THEN 'micros' END"
+        if self.unsettled:
+            stop = (
+                f"{UNSETTLED}{self.unsettled.encode().hex()}] the events do not say what the numbers in "
+                f"{self.unsettled} count. Set timestamp_unit to millis, micros or nanos."
             )
-            unknown = f"CASE WHEN {number} = 0 THEN 'micros' {' '.join(likely)} END"
+            unknown = f"CASE WHEN {number} = 0 THEN 'micros' WHEN {number} <> 0 THEN raise_error({literal(stop)}) END"
         name = f"{self.encoding}.name"
         named = "WHEN 'Timestamp' THEN 'millis' WHEN 'MicroTimestamp' THEN 'micros' WHEN 'NanoTimestamp' THEN 'nanos'"
         return (
@@ -132,28 +144,8 @@ class DebeziumReader(JsonReader):
         fixed_scale = f"coalesce({self.encoding}.scale, {declared_scale})"
         scale = f"if({is_object(value)}, {at(value, 'scale', 'INT')}, {fixed_scale})"
         content = f"try_to_binary(if({is_object(value)}, {at(value, 'value', 'STRING')}, {text}), 'base64')"
-        decoded = bound(
-            f"hex({content})", "hex", bound(scale, "scale", _from_twos_complement("hex", "scale"))
-        )
+        decoded = bound(scale, "scale", decimal_digits(content, "scale"))
         return bound(encoded, "encoded", f"CASE WHEN encoded THEN {decoded} WHEN NOT encoded THEN {text} END")
-
-
-def _from_twos_complement(hex_: str, scale: str) -> str:
-    """Return SQL for the digits of a big-endian number of up to 16 bytes, with its decimal point."""
-    negative = f"{hex_} >= '8'"
-    flipped = (
-        f"lpad(if({negative}, translate({hex_}, '0123456789ABCDEF', 'FEDCBA9876543210'), {hex_}), 32, '0')"
-    )
-    # Spark converts 64 bits at a time.
-    high, low = (f"CAST(conv(substr(bits, {start}, 16), 16, 10) AS DECIMAL(20,0))" for start in (1, 17))
-    size = bound(
-        flipped, "bits", f"string(try_add(try_multiply({high}, {2**64}), {low} + if({negative}, 1, 0)))"
-    )
-    padded = f"concat(repeat('0', {scale} + 1 - length(size)), size, repeat('0', -{scale}))"
-    whole = f"length(digits) - greatest({scale}, 0)"
-    pointed = f"concat(if({negative}, '-', ''), left(digits, {whole}), '.', substr(digits, {whole} + 1), '0')"
-    fits = f"length({hex_}) BETWEEN 2 AND 32 AND {scale} BETWEEN -38 AND 1000"
-    return f"CASE WHEN {fits} THEN {bound(bound(size, 'size', padded), 'digits', pointed)} END"
 
 
 def _timestamp(micros: str, type_: str) -> str:

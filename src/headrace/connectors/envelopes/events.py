@@ -7,16 +7,22 @@ from headrace.protocol.schema import Field
 from headrace.spark.literals import literal
 
 
-def event_problems(op: str, before: str, after: str, order: str) -> list[str]:
-    """Return SQL for what makes an event unusable. The arguments are the envelope's own names for its parts."""
+def event_problem(op: str, before: str, after: str, order: str, *, rowless: str = "(NULL)") -> str:
+    """Return SQL for what makes an event unusable. The arguments are the envelope's own names for its parts.
+
+    `rowless` lists, in SQL, its operations that need no row.
+    """
     unknown = about(f"the event's {op} is", "op", "and not c, u, d or r.")
-    return [
+    lacking = literal(f"the event lacks {order}, so it has no place in the order.")
+    unordered = f"CASE WHEN sequence IS NULL THEN {lacking} END"
+    return (
         f"CASE WHEN op IS NULL THEN {literal(f'the record has no {op}, so it is no change event.')} "
+        f"WHEN op IN {rowless} THEN {unordered} "
         f"WHEN op NOT IN ('c', 'u', 'd', 'r') THEN {unknown} "
         f"WHEN op = 'd' AND NOT {is_object('image')} THEN {literal(f'the delete has no {before} and no key.')} "
         f"WHEN NOT {is_object('image')} THEN {literal(f'the event has no row in {after}.')} "
-        f"WHEN sequence IS NULL THEN {literal(f'the event lacks {order}, so it has no place in the order.')} END"
-    ]
+        f"ELSE {unordered} END"
+    )
 
 
 def instant(nanoseconds: str, column: Field) -> Reading:

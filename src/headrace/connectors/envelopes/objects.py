@@ -10,11 +10,10 @@ from headrace.connectors.records.json_values import (
     JsonReader,
     flat_members,
     is_flat,
-    new_key,
     parse_objects,
     recased,
 )
-from headrace.connectors.records.readings import Reading, with_problem
+from headrace.connectors.records.readings import Reading
 from headrace.errors import OptionError, UsageError
 from headrace.protocol.schema import Field, StructType
 
@@ -48,23 +47,20 @@ def read_objects(
     options: EnvelopeOptions,
     *,
     remedy: str,
-    only_keys: list[str] | None = None,
     key: str = NO_KEY,
     encodings: str = NO_ENCODINGS,
 ) -> tuple[DataFrame, dict[str, Reading]]:
     """Read the frame's `text`. `columns` include the envelope's own.
 
-    `remedy` is for text that is not JSON. With `only_keys`, any other key is a problem. `key` and `encodings`
-    are SQL for what a message has besides its text: its key as JSON, and what its schema says of its values.
+    `remedy` is for text that is not JSON. `key` and `encodings` are SQL for what a message has besides its text:
+    its key as JSON, and what its schema says of its values.
     """
     flat = options.envelope is None and is_flat(columns)
     if not flat:
         texts = texts.selectExpr("*", f"{recased(columns)} AS recased")
     frame = parse_objects(texts, remedy, skip_nulls=options.envelope == "debezium")
     if options.envelope is None:
-        if only_keys is not None:
-            frame = with_problem(frame, new_key("record", only_keys))
-        reader = JsonReader(options, closed=only_keys is not None)
+        reader = JsonReader(options)
         if flat:
             frame, found = (
                 flat_members(frame, columns),
@@ -78,6 +74,4 @@ def read_objects(
         frame, readings = cdc.read_events(frame, declared, options)
     else:
         frame, readings = debezium.read_events(frame, declared, options, key, encodings)
-    # A delete may carry nothing but its key.
-    held = {column.name: readings[column.name].held_to(column, "op <> 'd'") for column in declared}
-    return frame, {**held, "_op": Reading("op"), "_seq": Reading("sequence")}
+    return frame, {**readings, "_op": Reading("if(op = 'tombstone', 'd', op)"), "_seq": Reading("sequence")}

@@ -1,7 +1,7 @@
 """The options of a source whose records may be change events."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace.connectors.options import one_of, option
 from headrace.connectors.records.options import ValueOptions
@@ -22,6 +22,9 @@ class EnvelopeOptions(ValueOptions):
     envelope: str | None = option(one_of("debezium", "cdc"), None)
     decimal_handling: str | None = option(one_of("precise", "string", "double"), None)
     timestamp_unit: Mapping[str, str] | None = option(_units, None)
+
+    settled_units: dict[str, str | None] = field(default_factory=dict, compare=False, repr=False)
+    """No option: a run fills it in, for columns that `timestamp_unit` leaves out. None is for one with no unit."""
 
     def __post_init__(self) -> None:
         for name in ("decimal_handling", "timestamp_unit"):

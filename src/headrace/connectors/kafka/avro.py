@@ -2,12 +2,13 @@
 
 Spark decodes with a schema that is fixed when the query starts. For a registry, the query therefore holds
 every schema known so far, and stops at a message with another id; `learn` fetches that one, and the query can
-go on from its checkpoint.
+go on from its checkpoint. Each is resolved against the newest schema of its subject.
 """
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from headrace.connectors.envelopes.debezium_values import NO_ENCODINGS, listed_encodings
+from headrace.connectors.kafka.avro_resolution import Resolved
 from headrace.connectors.kafka.options import KafkaSourceOptions
 from headrace.connectors.kafka.registry import AvroSchema, Registry
 from headrace.connectors.records.readings import NO_TEXT, bound
 from headrace.errors import HeadraceError, OptionError
-from headrace.protocol.schema import StructType, relaxed
+from headrace.protocol.schema import StructType, nested_fields, relaxed
 from headrace.spark.failures import explain
 from headrace.spark.literals import literal
 from headrace.spark.write import schema_of
@@ -56,8 +58,13 @@ def is_inline(written: str) -> bool:
 def columns_of(spark: SparkSession, schema: AvroSchema) -> StructType:
     """Return a record's columns. Raise ValueError for a schema that is none, or that Spark cannot read."""
     try:
-        rows: DataFrame = spark.range(0).selectExpr(f"{_framed('binary(NULL)', schema)} AS framed")
-        return relaxed(schema_of(rows.select("framed.body.*")))
+        resolved = Resolved(schema)
+        rows: DataFrame = spark.range(0).selectExpr(f"{_framed('binary(NULL)', resolved)} AS framed")
+        return relaxed(
+            schema_of(rows.selectExpr(f"{resolved.value('framed.body')} AS body").select("body.*"))
+        )
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"it lacks {error}" if isinstance(error, KeyError) else "it is malformed") from None
     except (PySparkException, HeadraceError) as error:
         raise ValueError(explain(error).problem) from None
     except Py4JJavaError as error:
@@ -65,23 +72,28 @@ def columns_of(spark: SparkSession, schema: AvroSchema) -> StructType:
 
 
 class AvroDecoder:
-    def __init__(self, spark: SparkSession, options: KafkaSourceOptions) -> None:
+    """Of a field's name and its aliases, the one among the `declared` columns is taken."""
+
+    def __init__(self, spark: SparkSession, options: KafkaSourceOptions, declared: StructType | None) -> None:
         self._spark = spark
+        self._names = frozenset(f.name.lower() for f in nested_fields(declared or StructType(())))
         self._registry = options.schema_registry_url and Registry(options.schema_registry_url)
         self._given = given_schema(spark, options.avro_schema) if options.avro_schema else None
         self._newest = self._given
         # None stands for an id that the registry has no readable schema for.
         self._schemas: dict[int, AvroSchema | None] = {}
-        if self._registry:
-            for topic in options.topic:
-                versions = self._registry.versions(f"{topic}-value")
-                self._newest = next(reversed(versions.values()), None) if len(options.topic) == 1 else None
-                self._schemas |= {id_: self._readable(schema) for id_, schema in versions.items()}
         self._keys: dict[int, AvroSchema | None] = {}
-        if self._registry and options.envelope == "debezium":
-            for topic in options.topic:
-                versions = self._registry.versions(f"{topic}-key")
-                self._keys |= {id_: self._readable(schema) for id_, schema in versions.items()}
+        self._readers: dict[int, AvroSchema] = {}
+        if not self._registry:
+            return
+        subjects = {"value": self._schemas, **({"key": self._keys} if options.envelope == "debezium" else {})}
+        for topic, (part, schemas) in product(options.topic, subjects.items()):
+            versions = self._registry.versions(f"{topic}-{part}")
+            newest = next(reversed(versions.values()), None)
+            schemas |= {id_: self._readable(schema) for id_, schema in versions.items()}
+            self._readers |= dict.fromkeys(versions, newest) if newest else {}
+            if part == "value" and len(options.topic) == 1:
+                self._newest = newest
 
     def columns(self) -> StructType | None:
         """Return those of the given schema, or of the newest one of the only topic."""
@@ -92,7 +104,7 @@ class AvroDecoder:
     def value(self, content: str) -> str:
         """Return SQL for a message's value as JSON, which is NULL where it cannot be decoded."""
         if self._given:
-            return _as_json(content, self._given)
+            return _as_json(content, Resolved(self._given, self._given, self._names))
         return self._by_id(content, self._schemas)
 
     def key(self, content: str) -> str:
@@ -118,11 +130,17 @@ class AvroDecoder:
     def encodings(self, content: str) -> str:
         """Return SQL for the encodings that Kafka Connect noted in a Debezium event's schema."""
         if self._given:
-            return listed_encodings(_connect_names(self._given))
-        cases = [
-            f"WHEN {i} THEN {listed_encodings(_connect_names(s))}" for i, s in self._schemas.items() if s
-        ]
-        return f"CASE {_id(content)} {' '.join(cases)} END" if cases else NO_ENCODINGS
+            return listed_encodings(_connect_names(Resolved(self._given, self._given, self._names)))
+        listed = {
+            id_: listed_encodings(_connect_names(self._resolved(id_, schema)))
+            for id_, schema in self._schemas.items()
+            if schema
+        }
+        if not listed:
+            return NO_ENCODINGS
+        cases = " ".join(f"WHEN {id_} THEN {each}" for id_, each in listed.items())
+        # A tombstone names no schema of a value.
+        return f"CASE {_id(content)} {cases} ELSE {listed[max(listed)]} END"
 
     def learn(self, error: HeadraceError) -> bool:
         """If a query stopped at a schema that it did not know, fetch that, and say so."""
@@ -136,9 +154,15 @@ class AvroDecoder:
 
     def _by_id(self, content: str, schemas: dict[int, AvroSchema | None]) -> str:
         body = f"substring({content}, 6)"
-        cases = [f"WHEN {id_} THEN {_as_json(body, s) if s else NO_TEXT}" for id_, s in schemas.items()]
+        cases = [
+            f"WHEN {id_} THEN {_as_json(body, self._resolved(id_, schema)) if schema else NO_TEXT}"
+            for id_, schema in schemas.items()
+        ]
         stop = f"raise_error(concat({literal(_NEW_SCHEMA)}, {_id(content)}, ']'))"
         return f"CASE coalesce({_id(content)}, -1) WHEN -1 THEN {NO_TEXT} {' '.join(cases)} ELSE {stop} END"
+
+    def _resolved(self, id_: int, schema: AvroSchema) -> Resolved:
+        return Resolved(schema, self._readers.get(id_, schema), self._names)
 
     def _readable(self, schema: AvroSchema) -> AvroSchema | None:
         try:
@@ -154,41 +178,41 @@ def _id(content: str) -> str:
     return f"(CASE WHEN {framed} THEN bigint(conv(hex(substring({content}, 2, 4)), 16, 10)) END)"
 
 
-def _framed(content: str, schema: AvroSchema) -> str:
+def _framed(content: str, schema: Resolved) -> str:
     """Decode a message as the `body` of a record that has a known `end`.
 
     Spark gives a record of nulls for what it cannot decode, and ignores bytes that are left over. The end tells
-    both from a true record. An empty array of each referenced type defines its name.
+    both from a true record.
     """
-    fields = [
-        *(
-            {"name": f"r{i}", "type": {"type": "array", "items": json.loads(t)}}
-            for i, t in enumerate(schema.references)
-        ),
-        {"name": "body", "type": json.loads(schema.text)},
-        {"name": "end", "type": {"type": "fixed", "name": "HeadraceEnd", "size": len(_END)}},
-    ]
-    whole = json.dumps({"type": "record", "name": "HeadraceFrame", "fields": fields})
-    framed = f"concat(X'{'00' * len(schema.references)}', {content}, X'{_END.hex()}')"
-    return (
-        f"from_avro({framed}, {literal(whole)}, map('mode', 'PERMISSIVE', 'datetimeRebaseMode', 'CORRECTED'))"
+
+    def framing(body: Any) -> str:
+        end = {"type": "fixed", "name": "HeadraceEnd", "size": len(_END)}
+        fields = [{"name": "body", "type": body}, {"name": "end", "type": end}]
+        return literal(json.dumps({"type": "record", "name": "HeadraceFrame", "fields": fields}))
+
+    settings = "'mode', 'PERMISSIVE', 'datetimeRebaseMode', 'CORRECTED'"
+    if schema.read != schema.written:
+        settings += f", 'avroSchema', {framing(schema.read)}"
+    return f"from_avro(concat({content}, X'{_END.hex()}'), {framing(schema.written)}, map({settings}))"
+
+
+def _as_json(content: str, schema: Resolved) -> str:
+    text = (
+        f"CASE WHEN framed.end = X'{_END.hex()}' THEN to_json({schema.value('framed.body')}, {_AS_JSON}) END"
     )
-
-
-def _as_json(content: str, schema: AvroSchema) -> str:
-    text = f"CASE WHEN framed.end = X'{_END.hex()}' THEN to_json(framed.body, {_AS_JSON}) END"
     return bound(_framed(content, schema), "framed", text)
 
 
-def _connect_names(schema: AvroSchema) -> Iterator[tuple[str, str]]:
+def _connect_names(schema: Resolved) -> Iterator[tuple[str, str]]:
     def branches(type_: Any) -> Iterator[dict[str, Any]]:
         for branch in type_ if isinstance(type_, list) else [type_]:
             if isinstance(branch, dict):
                 yield from branches(branch["items"]) if branch["type"] == "array" else [branch]
 
-    for part in (part for event in branches(json.loads(schema.text)) for part in event.get("fields", ())):
+    for part in (part for event in branches(schema.read) for part in event.get("fields", ())):
         for row in branches(part["type"]) if part["name"] in ("before", "after") else ():
             for column in row.get("fields", ()):
                 for type_ in branches(column["type"]):
-                    if "connect.name" in type_:
+                    # Avro's own decimals are decoded already.
+                    if "connect.name" in type_ and "precision" not in type_:
                         yield column["name"], type_["connect.name"]

@@ -33,6 +33,11 @@ _PATIENCE = {"default.api.timeout.ms": "10000", "request.timeout.ms": "5000"}
 _REDACTED_OPTIONS = "spark.sql.redaction.options.regex"
 _SECRET_NAMES = r"(?i)password|secret|jaas|token|\.key$"
 _QUOTED = re.compile(r"""=\s*(?:"([^"]+)"|'([^']+)'|([^\s;"']+))""")
+# What Kafka's clients themselves would try again, and a broker's name that is out of DNS while it restarts.
+_PASSING = re.compile(
+    r"(Timeout|Disconnect|Network|NotLeaderOrFollower|(Leader|Coordinator|Broker)NotAvailable|KafkaStorage"
+    r"|NotEnoughReplicas(AfterAppend)?|CoordinatorLoadInProgress)Exception|No resolvable bootstrap urls"
+)
 _LOSS = re.compile(
     r"KAFKA_DATA_LOSS|data may have been (lost|missed)|OffsetOutOfRangeException|Cannot fetch offset"
 )
@@ -172,7 +177,7 @@ class Cluster:
             return UsageError(
                 f"{where} refused this client: {cause}", "Check the kafka.sasl.* and kafka.ssl.* options."
             )
-        if "TimeoutException" in trace or "DisconnectException" in trace:
+        if _PASSING.search(trace):
             return UnavailableError(
                 f"{where} does not answer: {cause}",
                 "Check that it runs, that kafka.security.protocol is its listener's, and that the address which "

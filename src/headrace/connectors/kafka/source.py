@@ -6,6 +6,8 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
+from headrace.connectors.decoding.undeclared import UndeclaredColumns
+from headrace.connectors.envelopes.debezium import TOMBSTONE_TEXT
 from headrace.connectors.envelopes.objects import read_objects, with_envelope_columns
 from headrace.connectors.kafka.avro import AvroDecoder
 from headrace.connectors.kafka.cluster import Cluster
@@ -38,7 +40,12 @@ _POSITIONS: dict[str, DataType] = {
 }
 _OF_THE_MESSAGE = (*_POSITIONS, "_key", "_headers")
 # Spark's default also reads what a producer later aborts.
-_DEFAULTS = {"isolation.level": "read_committed"}
+# And it waits three minutes for a dead broker, before a run can say so.
+_DEFAULTS = {
+    "isolation.level": "read_committed",
+    "default.api.timeout.ms": "10000",
+    "request.timeout.ms": "10000",
+}
 
 
 class KafkaSource:
@@ -56,11 +63,12 @@ class KafkaSource:
         check_patterns(spark, options)
         declared = with_envelope_columns(declared, options)
         self._topics = self.cluster.topics()
-        self._avro = AvroDecoder(spark, options) if options.format == "avro" else None
+        self._avro = AvroDecoder(spark, options, declared) if options.format == "avro" else None
         columns = declared or self._implied_columns()
         if len(options.topic) > 1 and not columns.find("_topic"):
             columns = StructType((*columns, Field("_topic", "string")))
         self.columns = columns
+        self._undeclared = UndeclaredColumns()
         self._start = self._starting_offsets()
 
     @property
@@ -71,14 +79,16 @@ class KafkaSource:
     def stream(self) -> DataFrame:
         return self.records().rows(dead_letter=self._options.dead_letter)
 
-    def records(self) -> Records:
+    def records(self, *, streaming: bool = True) -> Records:
+        """Unless `streaming`, they are all that the topics have now."""
+        messages = self._messages(streaming)
         own = {c.name: self._of_the_message(c) for c in self.columns if c.name.lower() in _OF_THE_MESSAGE}
         of_the_value = StructType(tuple(c for c in self.columns if c.name not in own))
         if self._options.format == "raw":
-            frame, raw = self._messages(), as_text("value")
+            frame, raw = messages, as_text("value")
             readings = {c.name: self._of_a_raw_message(c) for c in of_the_value}
         else:
-            frame, readings = self._objects(of_the_value)
+            frame, readings = self._objects(messages, of_the_value)
             raw = f"coalesce({RAW}, {as_text('value')})"
         readings |= own
         return Records(frame, {name: readings[name] for name in self.columns.names}, _ORIGIN, raw)
@@ -87,9 +97,9 @@ class KafkaSource:
         """Say whether a stream that stopped with this error can go on, if it is made anew."""
         return self._avro is not None and self._avro.learn(error)
 
-    def _objects(self, columns: StructType) -> tuple[DataFrame, dict[str, Reading]]:
-        messages, empty = self._messages(), "coalesce(length(value), 0) = 0"
-        if self._options.envelope:
+    def _objects(self, messages: DataFrame, columns: StructType) -> tuple[DataFrame, dict[str, Reading]]:
+        empty = "coalesce(length(value), 0) = 0"
+        if self._options.envelope == "cdc":
             messages = messages.where(f"NOT {empty}")
         if self._avro:
             text, problem = self._avro.value("value"), self._avro.problem("value")
@@ -98,14 +108,18 @@ class KafkaSource:
             text = "CASE WHEN is_valid_utf8(string(value)) AND substring(value, 1, 1) <> X'00' THEN string(value) END"
             problem = literal("the message is not UTF-8 text. If it is Avro, set format = 'avro'.")
             extra = {"key": "string(key)"}
+        if self._options.envelope == "debezium":
+            text, empty = f"if({empty}, {literal(TOMBSTONE_TEXT)}, {text})", "false"
         tombstone = literal("the message has no value. To take it as a delete, read it with format = 'raw'.")
         frame = computed_once(messages, {"text": text}).selectExpr(
             "*", f"CASE WHEN {empty} THEN {tombstone} WHEN text IS NULL THEN {problem} END AS {PROBLEM}"
         )
         remedy = "For other text, set format = 'raw'."
-        return read_objects(frame, columns, self._options, remedy=remedy, only_keys=None, **extra)
+        frame, readings = read_objects(frame, columns, self._options, remedy=remedy, **extra)
+        row = "image" if self._options.envelope else "record"
+        return self._undeclared.check_keys(frame, row, columns, _ORIGIN), readings
 
-    def _messages(self) -> DataFrame:
+    def _messages(self, streaming: bool) -> DataFrame:
         settings = {
             **self.cluster.spark_options(_DEFAULTS),
             "subscribe": ",".join(self._options.topic),
@@ -113,6 +127,9 @@ class KafkaSource:
             "failOnDataLoss": "true",
             "includeHeaders": str(self.columns.find("_headers") is not None).lower(),
         }
+        if not streaming:
+            whole = {"startingOffsets": "earliest", "failOnDataLoss": "false"}
+            return self._spark.read.format("kafka").options(**(settings | whole)).load()
         if limit := self._options.max_offsets_per_trigger:
             settings["maxOffsetsPerTrigger"] = str(limit)
         return _without_fallback(self._spark.readStream.format("kafka").options(**settings).load())

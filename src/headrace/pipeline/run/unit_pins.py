@@ -1,0 +1,79 @@
+"""The units that were settled for a Debezium source's times, kept in SOURCE.units.json beside the checkpoints."""
+
+import threading
+from collections.abc import Mapping
+
+from headrace.connectors.envelopes.options import EnvelopeOptions
+from headrace.connectors.envelopes.timestamp_units import sampled_units, stopped_at, unsettled
+from headrace.errors import HeadraceError
+from headrace.pipeline.planner import Plan
+from headrace.pipeline.settings import FilesSource, RecordSource
+from headrace.spark.failures import explained
+from headrace.storage.records import Record, decode_record
+
+_settling = threading.Lock()
+
+
+class _Pinned(Record, frozen=True, kw_only=True):
+    """A unit is None for a column whose values showed none."""
+
+    units: dict[str, str | None]
+
+
+def load_units(plan: Plan) -> None:
+    """Give each source its pinned units. Files that have none yet are sampled, since not every query can restart."""
+    graph = plan.pipeline.graph
+    renewed = {node.name for node in graph.inputs([name for flow in plan.resets for name in flow.names])}
+    for node in graph.nodes.values():
+        if not (isinstance(node, RecordSource) and (source := _Source.of(plan, node)) and source.unsettled()):
+            continue
+        if node.name not in renewed and plan.checkpoints.stat(source.path):
+            content, where = plan.checkpoints.read(source.path), plan.checkpoints.locate(source.path)
+            source.units.update(decode_record(content, _Pinned, where).units)
+        else:
+            source.pin(source.sample(None) if isinstance(node, FilesSource) else {})
+
+
+def settle_units(plan: Plan, names: list[str], error: HeadraceError) -> bool:
+    """If the named queries stopped at a column without a unit, settle that, and say so."""
+    if (column := stopped_at(error)) is None:
+        return False
+    inputs = (node for node in plan.pipeline.graph.inputs(names) if isinstance(node, RecordSource))
+    sources = [source for node in inputs if (source := _Source.of(plan, node))]
+    with _settling:
+        waiting = [source for source in sources if column in source.unsettled()]
+        found = [source.sample(column) for source in waiting]
+        # Of several sources with such a column, only those that show its unit are settled at first.
+        shown = any(column in units for units in found)
+        for source, units in zip(waiting, found, strict=True):
+            source.pin(units if shown else {**units, column: None})
+    return any(column in source.units for source in sources)
+
+
+class _Source:
+    def __init__(self, plan: Plan, node: RecordSource, options: EnvelopeOptions) -> None:
+        self._plan, self._node, self._options = plan, node, options
+        self.units, self.path = options.settled_units, f"{node.name}.units.json"
+
+    @classmethod
+    def of(cls, plan: Plan, node: RecordSource) -> "_Source | None":
+        options = node.options
+        return cls(plan, node, options) if isinstance(options, EnvelopeOptions) and options.envelope else None
+
+    def unsettled(self) -> list[str]:
+        return unsettled(self._plan.columns[self._node.name], self._options)
+
+    def pin(self, units: Mapping[str, str | None]) -> None:
+        self._plan.checkpoints.write(self.path, _Pinned(units={**self.units, **units}).to_json().encode())
+        self.units.update(units)
+
+    def sample(self, wanted: str | None) -> dict[str, str]:
+        topic = self._plan.topics.get(self._node.name)
+        while True:
+            try:
+                with explained():
+                    records = (topic or self._plan.files[self._node.name]).records(streaming=False)
+                    return sampled_units(records.frame, self.unsettled(), wanted)
+            except HeadraceError as error:
+                if not (topic and topic.learn(error)):
+                    raise
