@@ -4,6 +4,7 @@ import pyspark
 
 from headrace.spark.jars import AVRO, HUDI, ICEBERG, ICEBERG_AWS, KAFKA, SQLITE, Package, with_jars
 from headrace.spark.stores import AZURE, GCS, S3
+from tests.support.debezium import ENGINE
 from tests.support.kafka import BROKER
 
 _LINE = pyspark.__version__.rpartition(".")[0]
@@ -38,4 +39,4 @@ def shared_settings():
 
 
 if __name__ == "__main__":
-    resolved_jars(*_SHARED, *_ON_NEED, BROKER)
+    resolved_jars(*_SHARED, *_ON_NEED, BROKER, *(() if _LINE == "4.0" else ENGINE))

@@ -1,4 +1,4 @@
-"""The public Delta test tables in ../shared, which are not part of the project."""
+"""The public Delta test tables and the recorded Debezium events in ../shared, which are not part of the project."""
 
 import json
 import shutil
@@ -25,3 +25,11 @@ def copy_of(name, folder):
     for path in [copy, *copy.rglob("*")]:
         path.chmod(0o755 if path.is_dir() else 0o644)
     return copy
+
+
+def debezium_events(name):
+    """Return the messages that a real connector sent; None is a tombstone."""
+    path = FOLDER.parent / "debezium" / f"{name}.jsonl"
+    if not path.exists():
+        pytest.skip("../shared/debezium is absent")
+    return [json.loads(line) for line in path.read_text().splitlines()]
