@@ -18,9 +18,10 @@ import pytest
 
 import headrace
 from headrace.cli.failures import reported
-from headrace.errors import BadRecordError
+from headrace.errors import BadRecordError, UnavailableError
 from headrace.mirror.service import Mirrors
 from headrace.spark import jars
+from tests.support.hanging import HangingRelay
 from tests.support.ports import free_ports
 from tests.support.runs import HEADRACE
 from tests.support.watched import SHOP, batch, commit_files, files, running, runs_in
@@ -240,3 +241,29 @@ def test_a_metadata_command_can_still_publish_both_mirrors(catalog_url, tmp_path
         subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
     )
     assert [(row["target"], row["version"]) for row in rows] == [("delta", 1), ("iceberg", 1)]
+
+
+def test_status_shows_each_sources_records_and_which_sinks_wait(cli, tmp_path):
+    with running(tmp_path / "lake", SHOP + "CREATE SINK copy AS SELECT * FROM raw") as run:
+        run.batch(batch("orders", 6, read=10, rejected=1))
+        run.batch(batch("copy", 3, read=4, rejected=0))
+        run.batch(batch("raw_rejects", 3, read=10, rejected=3))
+        run.waiting(["copy"], UnavailableError("the store is down"), 1)
+        run.publish()
+        shown, rows = cli("status"), {r["sink"]: r for r in objects(cli("status", "--format", "json").stdout)}
+        alone = cli("status", "--sources", "--format", "csv").stdout
+    assert shown.stdout.splitlines()[-1].split() == ["shop", "raw", "10", "9", "4"]
+    assert alone.splitlines() == ["pipeline,source,read,written,rejected", "shop,raw,10,9,4"]
+    assert rows["orders"]["sources"] == [{"name": "raw", "read": 10, "written": 9, "rejected": 4}]
+    assert (rows["orders"]["state"], rows["revenue"]["sources"]) == ("running", [])
+    assert (rows["copy"]["state"], rows["copy"]["waiting_for"]) == ("waiting", "the store is down")
+    assert "the store is down" in shown.stderr
+
+
+def test_doctor_and_status_give_up_on_a_catalog_that_hangs(cli, postgres):
+    with HangingRelay(postgres.port) as relay:
+        relay.open.clear()
+        url = f"{postgres.catalog_url(port=relay.port)}&connect_timeout=1"
+        rows = objects(cli("doctor", "--catalog", url, "--format", "json", exits=1).stdout)
+        assert [row["check"] for row in rows if row["result"] == "failed"] == ["catalog"]
+        assert "catalog" in cli("status", "--tables", "--catalog", url, exits=1).stderr

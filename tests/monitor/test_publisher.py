@@ -1,12 +1,14 @@
 import json
 import logging
+import subprocess
+import sys
 import threading
 from contextlib import suppress
 
 import pytest
 
 from headrace import metrics
-from headrace.errors import BadRecordError, SinkBusyError, SparkError
+from headrace.errors import BadRecordError, SinkBusyError, SparkError, UnavailableError
 from headrace.monitor import publisher as publishing
 from headrace.monitor import runs
 from headrace.monitor.health import judge_run
@@ -143,3 +145,51 @@ def test_a_damaged_or_newer_record_hides_no_other(home, caplog, content):
     (home / "checkpoints/_runs/other.json").write_text(content)
     assert [run.name for run in runs_in(home)] == ["shop"]
     assert "other.json" in caplog.text
+
+
+def test_a_renamed_sink_keeps_its_pipeline_and_another_writer_of_its_table_does_not(home):
+    fail(home, SparkError("no"), sql="CREATE SINK first WITH (table = 'kept') AS SELECT 1 id")
+    [failed] = runs_in(home)
+    with running(home, "CREATE SINK second WITH (table = 'kept') AS SELECT 1 id"):
+        pass
+    assert [(run.id, run.state) for run in runs_in(home)] == [(failed.id, "finished")]
+    with running(home, "CREATE SINK third WITH (table = 'kept') AS SELECT 1 id", "backfill"):
+        pass
+    assert [run.name for run in runs_in(home)] == ["backfill", "shop"]
+
+
+def test_a_record_of_the_first_release_opens_and_is_taken_over(home):
+    (home / "checkpoints/_runs").mkdir(parents=True)
+    (home / "checkpoints/_runs/shop-1a2b3c.json").write_text(
+        """{"format":1,"id":"shop-1a2b3c","name":"shop","state":"failed","host":"h","pid":1,"started":1,"updated":2,
+        "nodes":[{"name":"orders","kind":"sink","detail":"delta, append","reads":[],"table":"orders"}],
+        "sinks":[{"name":"orders","batches":1,"rows":5,"bytes":9,"rejects":0,"unmet":{},"version":1,"last_batch":2,
+        "batch_seconds":0.1,"lag_seconds":null,"lag_records":null,"samples":[[0,1,5,0.1]]}],
+        "error":{"at":2,"message":"no number","remedy":null},"warnings":[],"readings":[]}"""
+    )
+    assert [finding.problem for run in runs_in(home) for finding in judge_run(run)] == ["no number"]
+    with running(home):
+        pass
+    assert [(run.id, run.state, run.error.message) for run in runs_in(home)] == [("shop-1a2b3c", "finished", "no number")]
+
+
+def test_a_run_whose_process_has_gone_is_lost_at_once(home):
+    program = "import os, sys, pathlib, tests.support.watched as w\nwith w.running(pathlib.Path(sys.argv[1])) as run: run.publish(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", program, home], check=True)
+    assert [run.state for run in runs_in(home)] == ["lost" if sys.platform == "linux" else "running"]
+
+
+def test_a_wait_needs_attention_then_fails_and_ends_with_the_outage(home, monkeypatch):
+    def seen(run):
+        run.publish()
+        [record] = runs_in(home)
+        return record.state, [finding.verdict for finding in judge_run(record)], metrics.WAITING.value()
+
+    with running(home, start=False) as run:
+        run.waiting([], UnavailableError("the catalog is down"), 1)
+        assert seen(run) == ("waiting", ["attention"], 1)
+        monkeypatch.setattr(publishing, "now_millis", lambda: now_millis() + 700_000)
+        run.waiting([], UnavailableError("the catalog is down"), 30)
+        assert seen(run) == ("waiting", ["failing"], 1)
+        run.resumed([])
+        assert seen(run) == ("starting", [], 0)

@@ -3,6 +3,7 @@
 import io
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 from urllib.parse import unquote
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 
 import headrace
 from headrace.catalog.urls import parse_catalog_url
-from headrace.connectors.batch_report import BatchReport
+from headrace.connectors import batch_report
 from headrace.monitor.lake import Lake
 from headrace.monitor.publisher import Publisher
 from headrace.monitor.runs import read_runs
@@ -50,8 +51,10 @@ def running(home, sql=SHOP, name="shop", *, start=True, stop=None, checkpoints=N
         yield publisher
 
 
-def batch(sink, rows, seconds=0.25, *, replayed=False):
-    return BatchReport(sink, 0, 1, rows, files=1, bytes=rows * 10, seconds=seconds, replayed=replayed)
+def batch(sink, rows, seconds=0.25, *, replayed=False, **of_raw):
+    """`of_raw` are the records that it `read` and `rejected` of the source `raw`."""
+    report = batch_report.BatchReport(sink, 0, 1, rows, 1, rows * 10, seconds, replayed)
+    return replace(report, sources=(batch_report.SourceCount("raw", **of_raw),)) if of_raw else report
 
 
 def files(count, size=1000, prefix="f", **partition):

@@ -1,9 +1,12 @@
 import re
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
+import psycopg
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
@@ -12,13 +15,15 @@ from starlette.testclient import TestClient
 
 import headrace
 from headrace import metrics
+from headrace.catalog.sql_log import SqlLog
 from headrace.catalog.urls import parse_catalog_url
 from headrace.errors import SparkError
 from headrace.monitor.lake import Lake
 from headrace.storage.credentials import use_options
 from headrace.web.app import dashboard_app
+from tests.support.hanging import HangingRelay
 from tests.support.ports import free_ports
-from tests.support.watched import batch, files, lake_at, running
+from tests.support.watched import batch, files, lake_at, paths_of, running
 
 
 @pytest.fixture
@@ -207,3 +212,101 @@ def test_a_secret_that_someone_put_in_a_property_is_not_shown(catalog, web):
 def test_the_manual_lists_every_metric():
     manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     assert [name for name in metrics.DECLARED if f"`{name.removeprefix('headrace_')}`" not in manual] == []
+
+
+def partners(web, name, version):
+    return [(each["table"], each["version"]) for each in api(web, "history", name=name, version=version)["commit"]["together"]]
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_a_commits_partners_are_followed_through_renames(catalog, web, monkeypatch, with_ids):
+    if not with_ids:
+        encode = SqlLog.record
+
+        def as_first_released(log, connection, head, commit):
+            commit.info.pop("headraceTransactionIds", None)
+            return encode(log, connection, head, commit)
+
+        monkeypatch.setattr(SqlLog, "record", as_first_released)
+    for name in "ab":
+        catalog.create_table(name, "id BIGINT")
+    with catalog.transaction() as transaction:
+        for name in "ab":
+            transaction.append(name, pa.table({"id": [1]}))
+    catalog.rename_table("a", "renamed")
+    catalog.create_table("a", "id BIGINT").append(pa.table({"id": [9]}))
+    assert (partners(web, "renamed", 1), partners(web, "b", 1)) == ([("b", 1)], [("renamed", 1)])
+    catalog.drop_table("renamed")
+    assert not any(each["known"] for each in api(web, "history", name="b", version=1)["commit"]["together"])
+
+
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_a_lake_that_is_deleted_and_made_anew_shows_its_new_tables(web, catalog_url, engine, tmp_path, request):
+    def delete_lake():
+        if engine == "postgres":
+            with psycopg.connect(request.getfixturevalue("postgres").libpq_url()) as connection:
+                connection.execute(f"DROP SCHEMA {catalog_url.rpartition('=')[2]} CASCADE")
+        shutil.rmtree(tmp_path)
+        tmp_path.mkdir()
+
+    def shown():
+        return [(table["name"], table["version"]) for table in api(web, "tables")["tables"]]
+
+    for name, looks_between in (("old", False), ("new", True), ("newest", False)):
+        with headrace.connect(catalog_url, tmp_path / "tables") as catalog:
+            table = catalog.create_table(name, "id BIGINT")
+            assert shown() == [(name, 0)]
+            table.append(pa.table({"id": [1]}))
+        assert shown() == [(name, 1)]
+        delete_lake()
+        assert not looks_between or shown() == []
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_a_key_column_is_no_secret_and_a_secrets_change_shows_as_a_change(catalog, web):
+    before = {"primary_key": "id", "api_key": "planted-1", "source": "postgresql://me:planted-2@db/shop"}
+    table = catalog.create_table("t", "id INT", properties=before)
+    table.set_properties({"primary_key": "id, day", "api_key": "planted-3"})
+    shown = api(web, "history", name="t")
+    assert {each["name"]: (each["before"], each["after"]) for each in shown["commit"]["redefined"]} == {
+        "primary_key": ("id", "id, day"),
+        "api_key": ("***", "*** (changed)"),
+    }
+    assert "id, day" in repr(shown["commit"]["parameters"])
+    assert "planted" not in repr([shown, api(web, "history", name="t", version=0), api(web, "table", name="t")])
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_paths_are_shown_as_storage_spells_them(catalog, web):
+    table = catalog.create_table("t", "id BIGINT, p STRING", partition_by="p")
+    table.append(pa.table({"id": [1], "p": ["a b:c"]}))
+    shown = api(web, "history", name="t")
+    for file in (*shown["files"]["files"], *shown["commit"]["added"]["files"]):
+        assert Path(table.location, file["path"]).is_file()
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+def test_a_server_reports_a_lost_file_in_its_metrics_and_notices_its_return(catalog, web):
+    table = catalog.create_table("t", "id BIGINT")
+    table.append(pa.table({"id": [1]}))
+    [path], health = paths_of(table), [scraped(web)["headrace_table_health", "t"]]
+    content = path.read_bytes()
+    for written in (b"", content):
+        path.write_bytes(written)
+        health.append(scraped(web)["headrace_table_health", "t"])
+    assert health == [0, 2, 0]
+
+
+def test_a_hung_catalog_fails_the_health_check_and_holds_up_no_scrape(postgres, tmp_path):
+    with HangingRelay(postgres.port) as relay, ThreadPoolExecutor(1) as pool:
+        url = postgres.catalog_url(port=relay.port)
+        headrace.connect(url).close()
+        web = TestClient(dashboard_app(Lake(parse_catalog_url(url), str(tmp_path / "checkpoints"))))
+        assert web.get("/healthz").status_code == 200
+        relay.open.clear()
+        try:
+            answers = pool.submit(lambda: (web.get("/healthz").status_code, scraped(web))).result(30)
+        finally:
+            relay.open.set()
+    assert answers == (503, {("headrace_catalog_up",): 0})

@@ -13,24 +13,13 @@ from headrace.errors import BadRecordError
 from headrace.web.app import dashboard_app
 from headrace.web.guard import Access
 from headrace.web.server import serving
-from tests.support import browser as browsers
 from tests.support.browser import drawn
 from tests.support.watched import batch, commit_files, files, lake_at, running, runs_in
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not browsers.EXECUTABLE, reason="Chromium is not installed"),
-]
+pytestmark = pytest.mark.slow
 
 MARKUP = "<img/src=x><script>document.title=1</script>" + "long" * 30
 TOKEN = "sixteen-letters-or-more"
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with browsers.chromium() as opened:
-        yield opened
 
 
 @pytest.fixture(scope="module")
@@ -56,21 +45,6 @@ def site(tmp_path_factory):
         run.batch(batch("raw_rejects", 7))
         run.publish()
         yield SimpleNamespace(url=url, run=run, ids={each.name: each.id for each in runs_in(home)})
-
-
-@pytest.fixture
-def page(browser):
-    """A page that fails its test if a script fails, or if it asks anything of another server."""
-    troubles = []
-    with browser.new_context() as context:
-        opened = context.new_page()
-        opened.on("pageerror", troubles.append)
-        opened.on("console", lambda said: "Content Security" in said.text and troubles.append(said.text))
-        opened.on(
-            "request", lambda sent: sent.url.startswith("http://127.0.0.1:") or troubles.append(sent.url)
-        )
-        yield opened
-    assert troubles == []
 
 
 def tile(page, name):
