@@ -128,13 +128,31 @@ def test_a_catalog_that_is_older_than_its_tables_is_failing_until_the_remedy_is_
     verdicts, said = health(cli, exits=1)
     assert (verdicts, "old backup" in said) == (["failing"], True)
     assert "old backup" in cli("doctor", exits=1).stdout
-    assert "would take" in cli("repair", "t", "--dry-run").stderr
+    [remedy] = commands_in(said)
+    assert "would take" in cli(*remedy, "--dry-run").stderr
     assert health(cli, exits=1)[0] == ["failing"]
-    cli("repair", "t")
+    cli(*remedy)
     assert health(cli)[0] == ["healthy"]
     with headrace.connect(catalog_url) as catalog:
         catalog.table("t").append(pa.table({"id": [2]}))
         assert iceberg_rows(catalog.table("t")) == delta_rs(table.location) == [{"id": n} for n in range(3)]
+
+
+def test_a_table_that_is_younger_than_the_catalogs_backup_is_failing_until_it_is_imported(cli, tmp_path):
+    url = f"sqlite:///{tmp_path}/lake/catalog.db"
+    with headrace.connect(url) as catalog:
+        copy_catalog("lake/catalog.db", "backup.db")
+        table = filled(catalog.create_table("t", "id BIGINT"), 1)
+        catalog.create_table("dropped", "id BIGINT")
+        catalog.drop_table("dropped")
+    copy_catalog("backup.db", "lake/catalog.db")
+    verdicts, said = health(cli, exits=1)
+    assert verdicts == ["failing"]
+    cli(*commands_in(said)[0])
+    assert health(cli)[0] == ["healthy"]
+    with headrace.connect(url) as catalog:
+        catalog.table("t").append(pa.table({"id": [1]}))
+    assert delta_rs(table.location) == [{"id": 0}, {"id": 1}]
 
 
 def test_a_catalog_with_commits_of_its_own_gives_them_up_only_by_force(cli, tmp_path):

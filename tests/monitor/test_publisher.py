@@ -170,11 +170,16 @@ def test_a_record_of_the_first_release_opens_and_is_taken_over(home):
     assert [finding.problem for run in runs_in(home) for finding in judge_run(run)] == ["no number"]
     with running(home):
         pass
-    assert [(run.id, run.state, run.error.message) for run in runs_in(home)] == [("shop-1a2b3c", "finished", "no number")]
+    assert [(run.id, run.state, run.error.message) for run in runs_in(home)] == [
+        ("shop-1a2b3c", "finished", "no number")
+    ]
 
 
 def test_a_run_whose_process_has_gone_is_lost_at_once(home):
-    program = "import os, sys, pathlib, tests.support.watched as w\nwith w.running(pathlib.Path(sys.argv[1])) as run: run.publish(); os._exit(0)"
+    program = (
+        "import os, sys, pathlib, tests.support.watched as w\n"
+        "with w.running(pathlib.Path(sys.argv[1])) as run: run.publish(); os._exit(0)"
+    )
     subprocess.run([sys.executable, "-c", program, home], check=True)
     assert [run.state for run in runs_in(home)] == ["lost" if sys.platform == "linux" else "running"]
 

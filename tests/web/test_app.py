@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -215,7 +216,10 @@ def test_the_manual_lists_every_metric():
 
 
 def partners(web, name, version):
-    return [(each["table"], each["version"]) for each in api(web, "history", name=name, version=version)["commit"]["together"]]
+    return [
+        (each["table"], each["version"])
+        for each in api(web, "history", name=name, version=version)["commit"]["together"]
+    ]
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
@@ -242,7 +246,9 @@ def test_a_commits_partners_are_followed_through_renames(catalog, web, monkeypat
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
-def test_a_lake_that_is_deleted_and_made_anew_shows_its_new_tables(web, catalog_url, engine, tmp_path, request):
+def test_a_lake_that_is_deleted_and_made_anew_shows_its_new_tables(
+    web, catalog_url, engine, tmp_path, request
+):
     def delete_lake():
         if engine == "postgres":
             with psycopg.connect(request.getfixturevalue("postgres").libpq_url()) as connection:
@@ -273,8 +279,17 @@ def test_a_key_column_is_no_secret_and_a_secrets_change_shows_as_a_change(catalo
         "primary_key": ("id", "id, day"),
         "api_key": ("***", "*** (changed)"),
     }
-    assert "id, day" in repr(shown["commit"]["parameters"])
-    assert "planted" not in repr([shown, api(web, "history", name="t", version=0), api(web, "table", name="t")])
+    assert "planted" not in repr(
+        [shown, api(web, "history", name="t", version=0), api(web, "table", name="t")]
+    )
+
+
+def test_of_the_properties_that_another_engines_commit_lists_only_the_secret_is_masked(tmp_path):
+    write_deltalake(tmp_path / "t", pa.table({"id": [1]}))
+    changed = {"primary_key": "id", "password": "planted"}
+    DeltaTable(tmp_path / "t").alter.set_table_properties(changed, raise_if_not_exists=False)
+    shown = api(TestClient(dashboard_app(lake_at(tmp_path, tmp_path / "t"))), "history", name=tmp_path / "t")
+    assert json.loads(shown["commit"]["parameters"]["properties"]) == {"primary_key": "id", "password": "***"}
 
 
 @pytest.mark.parametrize("engine", ["sqlite"])

@@ -13,6 +13,7 @@ from headrace.api.table import Table
 from headrace.api.transaction import Transaction
 from headrace.catalog import migrations, tables
 from headrace.catalog.address import CatalogAddress
+from headrace.catalog.database import Database
 from headrace.catalog.engines import open_database
 from headrace.catalog.tables import State
 from headrace.catalog.urls import CatalogUrl, is_table_uri, mask_password, parse_catalog_url
@@ -84,6 +85,11 @@ class Catalog:
             self.mirrors.close()
         finally:
             self._database.close()
+
+    @property
+    def database(self) -> Database:
+        """For Headrace's own use, as `Table.log` is."""
+        return self._database
 
     @property
     def warehouse(self) -> str | None:

@@ -112,12 +112,10 @@ def _catalog(home: Home) -> str:
 
 def _tables(home: Home) -> list[_Result]:
     """Return a result for each table that is failing, or else one for all tables."""
-    from headrace.catalog.urls import parse_catalog_url
-    from headrace.monitor.lake import Lake
     from headrace.monitor.survey import Surveyor
 
     try:
-        with closing(Lake(parse_catalog_url(home.url), home.checkpoints, flags=home.flags())) as lake:
+        with closing(home.lake()) as lake:
             surveyor = Surveyor(lake, every_footer=True)
             surveys = [*surveyor.catalog_tables(), *surveyor.path_tables()]
     except HeadraceError as error:

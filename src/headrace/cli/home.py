@@ -1,7 +1,7 @@
 """Where state lives: the home folder, and the options that move parts of it elsewhere."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from headrace.errors import StorageError, TableNotFoundError
 
 if TYPE_CHECKING:
     from headrace import Catalog, Table
+    from headrace.monitor.lake import Lake
     from headrace.monitor.remedies import LakeFlags
 
 DEFAULT_HOME = Path("lake")
@@ -65,6 +66,14 @@ class Home:
         if is_needed("CHECKPOINTS", self.checkpoints_url):
             words += ["--checkpoints", _location(self.checkpoints)]
         return LakeFlags(tuple(words), lacks_password)
+
+    def lake(self, paths: Sequence[str] = (), *, anywhere: bool = False) -> "Lake":
+        """Return all that is here, to be looked at and then closed. `anywhere` is as for `flags`."""
+        from headrace.catalog.urls import parse_catalog_url
+        from headrace.monitor.lake import Lake
+
+        flags = self.flags(anywhere=anywhere)
+        return Lake(parse_catalog_url(self.url), self.checkpoints, paths, flags, self.warehouse)
 
     @contextmanager
     def catalog(self, *, create: bool = False) -> Iterator["Catalog"]:

@@ -22,17 +22,13 @@ def serve(
     ] = None,
 ) -> None:
     """Serve the dashboard, metrics and an Iceberg REST catalog. No table is changed."""
-    from headrace.catalog.urls import parse_catalog_url
     from headrace.mirror.watching import following_other_writers
-    from headrace.monitor.lake import Lake
     from headrace.web.app import dashboard_app
     from headrace.web.guard import Access
     from headrace.web.server import serving
 
     access = Access(host, token, tuple(allow_host or ()))
-    with closing(
-        Lake(parse_catalog_url(home.url), home.checkpoints, table or (), home.flags(anywhere=True))
-    ) as lake:
+    with closing(home.lake(table or (), anywhere=True)) as lake:
         lake.check()
         with (
             stop_on_signal(None) as stop,

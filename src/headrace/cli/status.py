@@ -104,11 +104,9 @@ def _sinks(runs: list["Run"], output: Output) -> None:
 
 
 def _tables(home: Home, output: Output) -> _Findings:
-    from headrace.catalog.urls import parse_catalog_url
-    from headrace.monitor.lake import Lake
     from headrace.monitor.survey import Surveyor
 
-    with closing(Lake(parse_catalog_url(home.url), home.checkpoints, flags=home.flags())) as lake:
+    with closing(home.lake()) as lake:
         surveyor = Surveyor(lake)
         surveys = [*surveyor.catalog_tables(), *surveyor.path_tables()]
     output.rows(

@@ -61,6 +61,20 @@ def judge_error(error: HeadraceError) -> Finding:
     )
 
 
+def judge_stray(location: str, taken: Iterable[str]) -> Finding:
+    """A table's folder has its name, with a number after a dot if that was in use."""
+    folder = location.rpartition("/")[2]
+    name = folder.partition(".")[0]
+    if name.lower() in map(str.lower, taken):
+        name = f"{folder.replace('.', '_')}_recovered"
+    return Finding(
+        "failing",
+        "This is a table of the catalog, which lacks it: the catalog is an old backup, or it was dropped by force.",
+        "Use the current catalog. If this is the only one, import the table, or move its folder out of the warehouse.",
+        shlex.join(["headrace", "import", location, name]),
+    )
+
+
 def judge_damage(table: str, damaged: Sequence["DamagedFile"], doubt: str | None) -> Iterator[Finding]:
     """`doubt` says why the files may be only out of reach."""
     if not damaged:

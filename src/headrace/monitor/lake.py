@@ -13,6 +13,7 @@ from headrace.log.interface import Log
 from headrace.monitor.deadlines import SharedCall
 from headrace.monitor.remedies import LakeFlags
 from headrace.monitor.runs import Run, read_runs
+from headrace.monitor.stray_tables import StrayTables
 from headrace.storage.locations import open_store
 from headrace.storage.store import StorageUnavailableError
 
@@ -27,11 +28,17 @@ class Lake:
     """
 
     def __init__(
-        self, url: CatalogUrl, checkpoints: str, paths: Sequence[str] = (), flags: LakeFlags | None = None
+        self,
+        url: CatalogUrl,
+        checkpoints: str,
+        paths: Sequence[str] = (),
+        flags: LakeFlags | None = None,
+        warehouse: str | None = None,
     ) -> None:
         self._url, self._checkpoints = url, open_store(checkpoints)
         self._paths = [open_store(path).location for path in paths]
         self.flags = flags or LakeFlags()
+        self._strays = StrayTables(open_store(warehouse)) if warehouse else None
         self._catalog: Catalog | None = None
         self._catalog_file: tuple[int, int] | None = None
         self._path_logs: dict[str, Log] = {}
@@ -90,6 +97,11 @@ class Lake:
             catalog = self._catalog = self._catalog or self._opened()
             self._catalog_file = file
         yield catalog
+
+    def stray_tables(self) -> list[str]:
+        """Return the locations of the catalog's tables in the warehouse that the catalog lacks."""
+        with self.catalog() as catalog:
+            return self._strays.locations(catalog.database) if catalog and self._strays else []
 
     def path_tables(self) -> list[str]:
         named = (node.table for run in self.runs() for node in run.nodes)

@@ -67,7 +67,15 @@ class Surveyor:
         """One table's failure is its finding. The catalog's is raised."""
         names = self._lake.table_names(self._patience)
         with self._lake.catalog():
-            return list(self._each(names))
+            return [*self._each(names), *self.stray_tables()]
+
+    def stray_tables(self) -> list[Survey]:
+        names = self._lake.table_names(self._patience)
+        findings = {place: health.judge_stray(place, names) for place in self._lake.stray_tables()}
+        return [
+            Survey(name=place, verdict="failing", findings=[finding.given(self._lake.flags)])
+            for place, finding in findings.items()
+        ]
 
     def path_tables(self) -> list[Survey]:
         return list(self._each(self._lake.path_tables()))

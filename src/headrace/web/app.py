@@ -91,7 +91,11 @@ def dashboard_app(lake: Lake) -> FastAPI:
                 survey = vars(surveyor.survey(name, head, catalog))
                 return _json(survey | views.definition(head) | views.maintenance(head) | {"bounds": BOUNDS})
         except (TableNotFoundError, CorruptTableError, StorageError) as error:
-            if unreadable := surveyor.unreadable(name, error):
+            strays = (
+                surveyor.stray_tables() if is_path(name) and isinstance(error, TableNotFoundError) else []
+            )
+            stray = next((survey for survey in strays if survey.name == name), None)
+            if unreadable := stray or surveyor.unreadable(name, error):
                 return _json(vars(unreadable))
             raise
 
@@ -110,7 +114,8 @@ def dashboard_app(lake: Lake) -> FastAPI:
             surveys, reachable = surveyor.catalog_tables(), True
         except HeadraceError:
             surveys, reachable = [], False
-        own = [reading for survey in (*surveys, *surveyor.path_tables()) for reading in _of_table(survey)]
+        named = {survey.name: survey for survey in (*surveyor.path_tables(), *surveys)}
+        own = [reading for survey in named.values() for reading in _of_table(survey)]
         runs = {run.name: _of_run(run) for run in lake.runs()}
         return exposed({None: [metrics.CATALOG_UP.reading(reachable), *own], **runs})  # type: ignore[dict-item]
 
