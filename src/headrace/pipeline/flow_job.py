@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame
 from headrace.connectors.action_stream import ActionStream
 from headrace.connectors.batch_report import BatchReport, SourceCount
 from headrace.connectors.delta_options import DeltaSinkOptions
+from headrace.connectors.envelopes.event_lineage import carry_events, hide_events
 from headrace.connectors.native.stream import NativeStream, NativeTarget
 from headrace.connectors.records.readings import RECORD
 from headrace.connectors.records.rejects import Rejects
@@ -19,6 +20,7 @@ from headrace.connectors.stream import SinkStream, Target
 from headrace.connectors.stream_checkpoint import StreamCheckpoint
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import HeadraceError
+from headrace.operations.upsert.event_columns import EVENT
 from headrace.pipeline.flows import Flow, Pace
 from headrace.pipeline.jobs import Context, Job, Schedule
 from headrace.pipeline.run.accounting import Account, BoundedAccounting, StreamAccounting
@@ -134,7 +136,9 @@ class FlowJob(Job):
             target = NativeTarget(
                 first.name,
                 self._context.tables.native(self._context.spark, first.table.native),
-                replace(first.options, trigger_interval=interval),
+                replace(
+                    first.options, trigger_interval=interval, set_aside=self._screens[first.name].set_aside
+                ),
                 plan.columns[first.name],
                 partial(self._select, first),
             )
@@ -147,7 +151,7 @@ class FlowJob(Job):
         return Target(
             sink.name,
             self._context.tables.address(sink.table, to_write=True),
-            replace(sink.options, trigger_interval=interval),
+            replace(sink.options, trigger_interval=interval, set_aside=self._screens[sink.name].set_aside),
             self._context.plan.columns[sink.name],
             partial(self._select, sink),
         )
@@ -164,6 +168,10 @@ class FlowJob(Job):
             lambda: streams.relation(flow.shared) if flow.shared else streams.result(flow.sinks[0]),
             complete=self._overwrite,
         )
+        rows = carry_events(rows, keyed=any(sink.options.keyed for sink in flow.sinks))
+        self._events = EVENT in rows.columns
+        for screen in self._screens.values():
+            screen.events = self._events
         if self._overwrite:
             return as_complete(rows)
         return with_hidden_column(rows, RECORD) if self._traced else rows
@@ -182,7 +190,15 @@ class FlowJob(Job):
             self._accounting.attempt()
         if (shared := self._flow.shared) is None:
             return batch
-        return self._streams.result(sink, {shared: batch.drop(RECORD) if self._traced else batch})
+        rows = batch.drop(RECORD) if self._traced else batch
+        if not self._events:
+            return self._streams.result(sink, {shared: rows})
+        return self._with_events(sink, self._streams.result(sink, {shared: hide_events(rows)}))
+
+    def _with_events(self, sink: Sink, rows: DataFrame) -> DataFrame:
+        rows = carry_events(rows, keyed=sink.options.keyed)
+        self._screens[sink.name].events = EVENT in rows.columns
+        return rows
 
     def _computed(self, sink: Sink, ticks: DataFrame) -> DataFrame:
         if sink is self._flow.sinks[0]:
@@ -192,6 +208,7 @@ class FlowJob(Job):
         rows = self._current.result(sink)
         if not any(isinstance(node, FilesSource) for node in self._context.graph.inputs([sink.name])):
             return rows
+        rows = self._with_events(sink, rows)
         # The screen looks for the rows' records in their plan.
         traced = self._traced and self._screens[sink.name].traces
         return self._bounded.measured(sink.name, with_hidden_column(rows, RECORD) if traced else rows)

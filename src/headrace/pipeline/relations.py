@@ -11,6 +11,7 @@ from dataclasses import replace
 from pyspark.sql import DataFrame, SparkSession
 
 from headrace.connectors.delta_source import DeltaSourceOptions, read_table
+from headrace.connectors.envelopes.event_lineage import hide_events
 from headrace.connectors.files.source import FileSource
 from headrace.connectors.kafka.source import KafkaSource
 from headrace.connectors.native.source import Reading
@@ -149,7 +150,7 @@ class Streams(Relations):
             rows = super()._source(source)
             if isinstance(source, TableSource) and rows.isStreaming:
                 rows, self.texts[source.name] = counted(rows, Metric.READ, source.name), _TABLE_ROW
-            self._sources[source.name] = rows
+            self._sources[source.name] = hide_events(rows) if rows.isStreaming else rows
         return self._sources[source.name]
 
     def _timely(self, rows: DataFrame, source: str, watermark: Watermark) -> DataFrame:
@@ -226,7 +227,7 @@ class CurrentRows(Relations):
         return facts
 
     def _accepted(self, source: RecordSource) -> DataFrame:
-        return self._records_of(source.name).rows(dead_letter=source.options.dead_letter)
+        return hide_events(self._records_of(source.name).rows(dead_letter=source.options.dead_letter))
 
     def _rejected(self, source: str) -> DataFrame:
         return self._records_of(source).rejected()

@@ -8,11 +8,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
+from pyspark.sql.functions import expr
 
 from headrace.connectors.records.readings import RECORD
 from headrace.connectors.records.rejects import Rejects
 from headrace.errors import BadRecordError
+from headrace.operations.upsert.event_columns import EVENT, REASON
 from headrace.pipeline.expectations import Action, Expectation
+from headrace.pipeline.run.event_screening import cannot_judge, may_be_null, stopping_at, unkept_marker
 from headrace.pipeline.settings import Sink
 from headrace.protocol.schema import StructType, quote_name
 from headrace.spark.literals import literal
@@ -48,11 +51,20 @@ class Screen:
         if spec and bad_records:
             self._required = dict.fromkeys(() if spec.null_keys else spec.keys, "key")
             self._required |= {spec.sequence_by: "sequence"} if spec.sequence_by else {}
-        self._lacking = " OR ".join([*(f"{quote_name(name)} IS NULL" for name in self._required), "false"])
-        # A delete may carry only its key, and holding it back would leave its row in the table.
-        self._exempt = (
-            f"{self._lacking} OR ({spec.delete_when if spec and spec.delete_when else 'false'}\n) IS TRUE"
+        self._columns = columns
+        self._deleted = f"({spec.delete_when if spec and spec.delete_when else 'false'}\n) IS TRUE"
+        self.events = False
+        """Whether the rows are change events that have EVENT."""
+        self.set_aside = self._set_aside if bad_records else None
+        """Takes rows that have a REASON, in the middle of a batch."""
+
+    @property
+    def _lacking(self) -> str:
+        tests = (
+            f"({quote_name(name)} IS NULL AND NOT {may_be_null(role, self._columns, events=self.events)})"
+            for name, role in self._required.items()
         )
+        return " OR ".join([*tests, "false"])
 
     @property
     def traces(self) -> bool:
@@ -61,10 +73,17 @@ class Screen:
 
     def apply(self, rows: DataFrame, batch: Callable[[], int]) -> DataFrame:
         """Return the rows to write. They stay on the executors until `finish`."""
+        self._batch = batch
+        if self._sink.expectations or self._required or self.events:
+            self.finish()
+        if self.events and not self._sink.options.keyed:
+            return self._screened(self._without_markers(rows)).drop(EVENT, RECORD)
+        return self._screened(rows)
+
+    def _screened(self, rows: DataFrame) -> DataFrame:
         expectations = self._sink.expectations
         if not (expectations or self._required):
             return rows
-        self.finish()
         rows = self._held.enter_context(materialized(rows))
         tests = [self._lacking, *map(self._broken, expectations)]
         lacking, *counts = rows.selectExpr(*(f"count_if({test})" for test in tests)).collect()[0]
@@ -74,21 +93,19 @@ class Screen:
         for expectation, count in broken:
             if expectation.action is Action.FAIL:
                 raise self._failure(rows, expectation, count)
-
-        def here() -> str:
-            return literal(f"batch {batch()} of {self._sink.name}")
-
         if lacking and self._bad_records:
-            self._rejected += self._bad_records.keep(self._without_keys(rows, here()))
+            self._rejected += self._bad_records.keep(self._without_keys(rows))
             self._unmet.append(Unmet(self._sink.name, "not_null_key", lacking, self._bad_records.name))
         diverting = [expectation for expectation, _ in broken if expectation.action is Action.DIVERT]
         if diverting and self._diverted:
-            self._diverted.keep(self._turned_away(rows, diverting, here()))
+            self._diverted.keep(self._turned_away(rows, diverting, self._here()))
         for expectation, count in broken:
             table = self._diverted.name if self._diverted and expectation in diverting else None
             self._unmet.append(Unmet(self._sink.name, expectation.name, count, table))
         leaving = " OR ".join([self._lacking, *map(self._broken, diverting)])
-        return rows.where(f"NOT ({leaving})").select(*self._names)
+        # A keyed write may yet find an event bad, and then needs its record.
+        hidden = [name for name in (EVENT, RECORD) if name in rows.columns] if self.events else []
+        return rows.where(f"NOT ({leaving})").select(*self._names, *hidden)
 
     def finish(self) -> list[Unmet]:
         """Let go of the last batch, and return what it did not meet."""
@@ -102,21 +119,42 @@ class Screen:
         return rejected
 
     def _broken(self, expectation: Expectation) -> str:
-        return f"if({self._exempt}, false, ({expectation.predicate}\n) IS NOT TRUE)"
+        # A delete may carry only its key, and holding it back would leave its row in the table.
+        exempt = f"{self._lacking} OR {self._deleted}"
+        if self.events:
+            exempt += f" OR {cannot_judge(expectation.predicate, keyed=self._sink.options.keyed)}"
+        return f"if({exempt}, false, ({expectation.predicate}\n) IS NOT TRUE)"
 
-    def _without_keys(self, rows: DataFrame, here: str) -> DataFrame:
+    def _here(self) -> str:
+        return literal(f"batch {self._batch()} of {self._sink.name}")
+
+    def _without_markers(self, rows: DataFrame) -> DataFrame:
+        problem = unkept_marker(self._columns)
+        if self.set_aside is None:
+            return stopping_at(rows, problem, self._as_json)
+        rows = self._held.enter_context(materialized(rows))
+        self.set_aside(rows.withColumn(REASON, expr(problem)).where(f"{REASON} IS NOT NULL"))
+        return rows.where(f"{problem} IS NULL")
+
+    def _set_aside(self, rows: DataFrame) -> None:
+        assert self._bad_records
+        if count := self._bad_records.keep(self._as_rejects(rows, REASON)):
+            self._rejected += count
+            self._unmet.append(Unmet(self._sink.name, "complete_change", count, self._bad_records.name))
+
+    def _without_keys(self, rows: DataFrame) -> DataFrame:
         reasons = (
             f"WHEN {quote_name(name)} IS NULL THEN "
             + literal(f"the {role} {name} is null in the sink {self._sink.name}.")
             for name, role in self._required.items()
         )
-        raw, origin = self._as_json, here
+        return self._as_rejects(rows.where(self._lacking), f"CASE {' '.join(reasons)} END")
+
+    def _as_rejects(self, rows: DataFrame, reason: str) -> DataFrame:
+        raw, origin = self._as_json, self._here()
         if RECORD in rows.columns:
             raw, origin = f"coalesce({RECORD}.raw, {raw})", f"coalesce({RECORD}.origin, {origin})"
-        reason = f"CASE {' '.join(reasons)} END"
-        return rows.where(self._lacking).selectExpr(
-            f"{raw} AS raw", f"{origin} AS origin", f"{reason} AS reason"
-        )
+        return rows.selectExpr(f"{raw} AS raw", f"{origin} AS origin", f"{reason} AS reason")
 
     def _turned_away(self, rows: DataFrame, expectations: list[Expectation], here: str) -> DataFrame:
         names = ", ".join(f"if({self._broken(e)}, {literal(e.name)}, NULL)" for e in expectations)
