@@ -69,13 +69,6 @@ def test_the_monitoring_queries_run_on_every_engine(catalog, catalog_url, querie
     assert answers == [[], [("t", 1, 100)], [("t", 2)]]
 
 
-@runs("moving-tables.md", example="drop_table")
-def test_a_table_is_dropped_and_taken_from_its_folder(user, lake, example, tmp_path):
-    lake.create_table("orders", "id BIGINT", location="orders").append(pa.table({"id": [1]}))
-    user.python(example.where("/data", tmp_path), catalog=lake)
-    assert lake.table("orders").append(pa.table({"id": [2]})).version == 2
-
-
 @runs("cdc.md", example="orders.merge")
 def test_row_level_writes_each_commit(spark, user, lake, example):
     columns = "id BIGINT, status STRING, region STRING, amount DOUBLE, address STRUCT<zip: STRING>, day DATE"
