@@ -71,9 +71,11 @@ def test_a_commit_that_meets_a_standby_connects_anew_until_it_finds_the_primary(
             address.server_port = standby.port if opened_on == "standby" else postgres.port
             with headrace.connect(f"{address.url}&connect_timeout=2", tmp_path) as catalog:
                 table = catalog.table("t")
+                if opened_on == "primary":
+                    table.commit([])
                 address.server_port = standby.port
                 address.drop_connections()
-                ports = iter([standby.port])
+                ports = iter([standby.port] * 3)
 
                 def fail_over(point):
                     address.server_port = next(ports, postgres.port)

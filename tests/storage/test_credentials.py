@@ -115,34 +115,51 @@ def test_a_containers_role_is_used_when_there_is_no_profile(s3, monkeypatch):
         open_store(f"{s3.bucket()}/t", {"aws_endpoint_url": s3.endpoint}).check()
 
 
-@pytest.mark.parametrize("chain", ["boto3", "obstore"])
-def test_a_provider_that_answers_503_while_keys_are_renewed_is_asked_again(s3, chain, monkeypatch, tmp_path):
+@pytest.fixture
+def failures(monkeypatch, tmp_path):
+    """The next answers of a provider of short-lived keys: a status, or None for no answer."""
     failures = []
 
-    class Role(JsonHandler):
+    class Provider(JsonHandler):
         def do_GET(self):
-            if failures:
-                return self.answer(failures.pop(), {})
-            keys = {"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": ""}
-            # Keys that are about to expire are renewed for each request.
-            soon = datetime.now(UTC) + timedelta(minutes=1)
-            return self.answer(200, keys | {"Expiration": f"{soon:%Y-%m-%dT%H:%M:%SZ}"})
+            if not failures:
+                soon = f"{datetime.now(UTC) + timedelta(minutes=1):%Y-%m-%dT%H:%M:%SZ}"
+                self.answer(
+                    200, {"AccessKeyId": KEY, "SecretAccessKey": SECRET, "Token": "", "Expiration": soon}
+                )
+            elif status := failures.pop():
+                self.answer(status, {})
 
-    with StandIn(Role) as role:
-        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"http://127.0.0.1:{role.server_port}/role")
-        if chain == "obstore":
-            monkeypatch.setattr(clients, "find_spec", lambda name: None)
-            (token := tmp_path / "token").write_text("of-the-container")
-            monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(token))
-        else:
-            monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.RETRY_ATTEMPTS", 1)
-            monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
-            monkeypatch.setattr(clients, "timedelta", lambda **length: timedelta(minutes=1))
-        store = open_store(f"{s3.bucket()}/t", {"aws_endpoint_url": s3.endpoint, "aws_region": "us-east-1"})
-        store.write("a", b"1")
-        failures.append(503)
-        # A client keeps even such keys for a tenth of a second.
-        assert any(store.read("a") == b"1" and not failures for _ in range(1000))
+    (tmp_path / "token").write_text("of-the-container")
+    with StandIn(Provider) as provider:
+        # It speaks as a container's provider does, at the path of a token service such as Azure's.
+        url = f"http://127.0.0.1:{provider.server_port}/oauth2/token"
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", url)
+        monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
+        yield failures
+
+
+@pytest.mark.parametrize("failure", [503, None])
+def test_a_provider_that_fails_once_while_a_token_is_renewed_is_asked_again(
+    s3, failures, failure, monkeypatch
+):
+    # Without boto3, obstore renews the token, as it does for Azure and Google.
+    monkeypatch.setattr(clients, "find_spec", lambda name: None)
+    store = open_store(f"{s3.bucket()}/orders", {"aws_endpoint_url": s3.endpoint, "aws_region": "us-east-1"})
+    store.write("a", b"1")
+    failures.append(failure)
+    # obstore keeps even a token that is about to expire for a tenth of a second.
+    assert any(store.read("a") == b"1" and not failures for _ in range(1000))
+    failures.append(403)
+    with pytest.raises(StorageError, match="gave no credentials"):
+        all(store.read("a") for _ in range(1000))
+
+
+def test_a_provider_that_answers_boto3_with_503_at_the_start_is_asked_again(s3, failures, monkeypatch):
+    monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
+    failures += [503] * 3
+    store = open_store(f"{s3.bucket()}/orders", {"aws_endpoint_url": s3.endpoint, "aws_region": "us-east-1"})
+    assert (store.names(""), failures) == ([], [])
 
 
 def test_having_no_credentials_is_said_at_once(s3):

@@ -130,7 +130,7 @@ def _s3(bucket: ObjectUrl, settings: StorageOptions) -> _Configured:
 def _boto_chain(bucket: ObjectUrl) -> tuple[str | None, Callable[[], Any]]:
     """obstore's own chain knows roles, but no profiles and no single sign-on."""
     import boto3
-    from botocore.exceptions import BotoCoreError, ClientError, SSOError, TokenRetrievalError
+    from botocore.exceptions import BotoCoreError, ClientError
 
     try:
         session = boto3.Session()
@@ -143,13 +143,7 @@ def _boto_chain(bucket: ObjectUrl) -> tuple[str | None, Callable[[], Any]]:
         raise kind(f"AWS gave no credentials for {bucket.root}: {error}", _NO_AWS_KEYS) from None
 
     def current() -> dict[str, Any]:
-        try:
-            keys = found.get_frozen_credentials()
-        except (BotoCoreError, ClientError) as error:
-            # Only the text gets through obstore, and `failures` reads it as it does obstore's own.
-            refused = isinstance(error, ClientError | SSOError | TokenRetrievalError)
-            status = 503 if _SERVER_ERROR.search(str(error)) else 401 if refused else None
-            raise OSError(f"token request, status code: {status}") from None
+        keys = found.get_frozen_credentials()
         return {
             "access_key_id": keys.access_key,
             "secret_access_key": keys.secret_key,

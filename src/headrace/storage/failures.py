@@ -58,7 +58,7 @@ def explain(
 
     if isinstance(error, exceptions.InvalidPathError) and doing.startswith("list "):
         return IrregularKeyError.of(doing, text)
-    if _NO_TOKEN.search(text.partition(" - ")[0].replace(url.key, "")):
+    if _NO_TOKEN.search(text.partition(" - ")[0].replace(f"/{url.key}/", "/")):
         # A provider that has never answered is most likely not there at all.
         kind = StorageUnavailableError if is_passing or (renewing and not status) else StorageError
         return kind(f"cannot {doing}: the provider gave no credentials", f"Check {credentials}.")
