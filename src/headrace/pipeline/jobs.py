@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError
 from headrace.pipeline.graph import Graph
 from headrace.pipeline.planner import Plan
 from headrace.pipeline.relations import CurrentRows, Streams
+from headrace.pipeline.run.unit_pins import settle_units
 from headrace.pipeline.screening import Unmet
 from headrace.pipeline.settings import RecordSource
 from headrace.pipeline.tables import Tables
@@ -66,7 +67,7 @@ class Context:
         """Return if the named queries, which this error stopped, can go on once made anew. Else raise."""
         topics = [self.plan.topics[n.name] for n in self.graph.inputs(names) if n.name in self.plan.topics]
         learned = [topic.learn(error) for topic in topics]
-        if any(learned):
+        if any(learned) or settle_units(self.plan, names, error):
             return
         producers = [self.plan.producers[name] for name in names if name in self.plan.producers]
         for cluster in [*(topic.cluster for topic in topics), *(producer.cluster for producer in producers)]:

@@ -24,6 +24,7 @@ from headrace.pipeline.jobs import Context, Job, Observer
 from headrace.pipeline.pins import Pin
 from headrace.pipeline.planner import Plan
 from headrace.pipeline.run.outages import Outages, RestartingJob, StoppedWaitingError
+from headrace.pipeline.run.unit_pins import load_units
 from headrace.pipeline.selects import select_job
 from headrace.pipeline.settings import FilesSource, RejectsSink
 from headrace.pipeline.tables import Tables
@@ -113,6 +114,7 @@ class _Runner:
         for name, node in self._context.graph.nodes.items():
             if isinstance(node, FilesSource):
                 Pin(self._plan.checkpoints, node).write(self._plan.files[name].layout)
+        load_units(self._plan)
 
     def _needed_first(self) -> list[Flow]:
         """Return the bounded flows, and those whose tables are read whole, with all that feeds them.
