@@ -19,6 +19,7 @@ def test_orders_without_a_region_are_one_group_also_in_a_replica(project):
 
 
 def test_only_a_key_that_is_grouped_by_may_be_null(project):
+    project.land({"id": 1})
     upsert = "WITH (write_mode = 'upsert', keys = 'k')"
     plan = project.plan(
         RAW.format("") + RAW.format(", mode = 'batch'").replace("raw", "whole")

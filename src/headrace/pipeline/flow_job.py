@@ -21,6 +21,7 @@ from headrace.connectors.stream_checkpoint import StreamCheckpoint
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import HeadraceError
 from headrace.operations.upsert.event_columns import EVENT
+from headrace.pipeline.checks.arrival_order import replayed_tables
 from headrace.pipeline.flows import Flow, Pace
 from headrace.pipeline.jobs import Context, Job, Schedule
 from headrace.pipeline.run.accounting import Account, BoundedAccounting, StreamAccounting
@@ -64,6 +65,8 @@ class FlowJob(Job):
         self.stream = self._new_stream()
 
     def reset(self) -> None:
+        # If the sink could not be loaded again, it is not emptied.
+        replayed_tables(self._context, self._flow, self._context.plan.resets)
         self.stream.reset()
         for sink in self._flow.sinks:
             if sink.diverts_to:
@@ -163,6 +166,8 @@ class FlowJob(Job):
             self._schedule = None if self._once else Schedule(self._interval)
             return self._ticks.stream(self._context.spark, complete=self._overwrite)
         self._streams = streams = self._context.streams(flow.name)
+        if self._last_planned() < 0:
+            streams.replayed = replayed_tables(self._context, flow)
         self._accounting = StreamAccounting(self._context.spark, flow.names[0], streams, self._rejects_of)
         rows = streams.query(
             lambda: streams.relation(flow.shared) if flow.shared else streams.result(flow.sinks[0]),
@@ -181,9 +186,10 @@ class FlowJob(Job):
         rows = self._streamed(sink, batch) if self._flow.pace is Pace.STREAM else self._computed(sink, batch)
         if self._traced and screen.traces:
             rows = with_hidden_column(rows, RECORD)
-        return screen.apply(
-            rows, lambda: StreamCheckpoint(open_store(self._placement.folder), "").last("offsets")
-        )
+        return screen.apply(rows, self._last_planned)
+
+    def _last_planned(self) -> int:
+        return StreamCheckpoint(open_store(self._placement.folder), "").last("offsets")
 
     def _streamed(self, sink: Sink, batch: DataFrame) -> DataFrame:
         if sink is self._flow.sinks[0]:

@@ -126,6 +126,8 @@ class Streams(Relations):
     ) -> None:
         super().__init__(spark, graph)
         self._files, self._topics, self._tables, self._consumer = files, topics, tables, consumer
+        self.replayed: Mapping[str, int] = {}
+        """The tables to read from after a version, where a first start would take their snapshot."""
         self.watermark_use: WatermarkUse | None = None
         self._sources: dict[str, DataFrame] = {}
         self.texts: dict[str, RecordText] = {}
@@ -183,6 +185,8 @@ class Streams(Relations):
             if isinstance(node, TableSource) and node.watermark:
                 # Cut by files, a commit's later rows could come first, and make its earlier ones late.
                 options = replace(options, whole_commits=True)
+            if node.name in self.replayed:
+                options = replace(options, since_version=self.replayed[node.name])
             return read_table(self.spark, log, options, self._consumer and f"{self._consumer}.{node.name}")
         if options.mode == "snapshot":
             return read_snapshot(self.spark, options.snapshot(log))
