@@ -20,8 +20,9 @@ from headrace.log.consumers import drop_consumer, list_consumers, register_consu
 from headrace.pipeline.flows import Flow, Pace
 from headrace.pipeline.jobs import Context
 from headrace.pipeline.relations import delta_options
+from headrace.pipeline.run.corrections import Corrections
 from headrace.pipeline.run.flow_identity import BOUNDED_QUERY, FlowIdentity, definition
-from headrace.pipeline.settings import Sink, TableSource
+from headrace.pipeline.settings import Sink, TableSource, TopicSink
 from headrace.storage.locations import open_store
 from headrace.storage.store import Store
 from headrace.streaming.placement import Placement, PlacementRecord
@@ -51,6 +52,7 @@ class FlowPlacement(Placement):
         self._identity = FlowIdentity(context, flow)
         self._folder_name = self._find()
         super().__init__(self._store.locate(self._folder_name), flow.name)
+        self._corrections = Corrections(context, flow, self.folder)
         self.if_renamed = (
             f"Put its checkpoint back, or run with --reset {flow.names[0]} to empty the table and load it again. "
             f"If {flow.names[0]} is another sink, set own_progress = true on it."
@@ -81,6 +83,15 @@ class FlowPlacement(Placement):
         return bool(_TICKS.fullmatch(before) and _TICKS.fullmatch(now)) or _same(
             before, now, earlier, self.folder
         )
+
+    def checked(self) -> None:
+        self._corrections.accept()
+
+    def committed(self) -> None:
+        self._corrections.forget_failure()
+
+    def failed(self, error: Exception) -> None:
+        self._corrections.note_failure(error)
 
     def starting(self, earlier: PlacementRecord) -> None:
         """Hand on what was held under other consumers' names, which would keep vacuum waiting for nobody."""
@@ -151,11 +162,16 @@ class FlowPlacement(Placement):
             return folder if matches[folder] is _Match.EXACT else None
         owners = " or ".join(_owner(each, free[each]) for each in matches)
         if len(matches) > 1 or matches[folder] is _Match.DOUBTFUL:
+            folders = " and ".join(map(self._store.locate, matches))
+            otherwise = (
+                f"run the pipeline of {owners} first, or if that is retired, delete {folders}"
+                if isinstance(self._flow.sinks[0], TopicSink)
+                else "set own_progress = true on it"
+            )
             raise CheckpointError(
-                f"{self._flow.name} has no checkpoint, and may be {owners} under a new name: "
-                "it reads the same source into the same table",
+                f"{self._flow.name} has no checkpoint, and may be {owners} under a new name",
                 "If it is, run once under the old name, and then rename it in a run without other edits. "
-                f"If it is another sink, set own_progress = true on it. --reset {name} loads the table again.",
+                f"If it is another sink, {otherwise}. --reset {name} starts it again from nothing.",
             )
         logger.warning(
             "%s goes on from the place of %s, in %s", self._flow.name, owners, self._store.locate(folder)
@@ -163,9 +179,13 @@ class FlowPlacement(Placement):
         return folder
 
     def _match(self, identity: FlowIdentity, folder: str, pins: Pins) -> _Match:
-        if not _writes(identity, pins) or (origin := identity.origin()) is None:
-            return _Match.NONE
         earlier, flow = pins.placement, identity.flow
+        # Without tables, a checkpoint is a Kafka sink's, or else that of a source's rejects.
+        any_topic = (
+            isinstance(flow.sinks[0], TopicSink) and _is_unaddressed(pins) and not folder.endswith("_rejects")
+        )
+        if not (any_topic or _writes(identity, pins)) or (origin := identity.origin()) is None:
+            return _Match.NONE
         bounded = [label for label in pins.sources if label.startswith(BOUNDED_QUERY)]
         before, now = earlier.reads or _reads_of(pins), identity.reads()
         shared = [
@@ -180,10 +200,10 @@ class FlowPlacement(Placement):
             # The edit of a sink that is written once would never show.
             match = _Match.EDITED if whole and not bounded else _Match.DOUBTFUL
         elif bounded == [BOUNDED_QUERY + definition(self._context.graph, flow)]:
-            return _Match.EXACT
+            return _Match.DOUBTFUL if any_topic else _Match.EXACT
         elif shared or (bounded and flow.pace is Pace.ONCE):
-            # This checkpoint has no record of where it began, or of what a bounded query read.
-            match = _Match.EDITED if whole and not bounded and not origin.start else _Match.DOUBTFUL
+            # This checkpoint has no record of where it began, of its topic, or of what a bounded query read.
+            match = _Match.EDITED if whole and not (bounded or origin.start or any_topic) else _Match.DOUBTFUL
         else:
             return _Match.NONE
         return _Match.NONE if any(sink.options.own_progress for sink in flow.sinks) else match
@@ -223,8 +243,13 @@ def _writes(identity: FlowIdentity, pins: Pins) -> bool:
 
 def _keeps(identity: FlowIdentity, folder: str, pins: Pins) -> bool:
     return _owner(folder, pins) == identity.flow.name and (
-        pins.placement.targets == identity.targets or _writes(identity, pins)
+        pins.placement.targets == identity.targets or _is_unaddressed(pins) or _writes(identity, pins)
     )
+
+
+def _is_unaddressed(pins: Pins) -> bool:
+    """Say whether a checkpoint has no record of where its rows went."""
+    return not (pins.tables or pins.placement.targets)
 
 
 def _kept(identity: FlowIdentity, found: dict[str, Pins]) -> str | None:
