@@ -11,7 +11,7 @@ from headrace.pipeline.document import PipelineError, Place
 from headrace.protocol.schema import quote_name
 from headrace.spark import bridge
 from headrace.spark.failures import explain
-from headrace.spark.references import find_references, substituted
+from headrace.spark.references import find_references, plain_parser, substituted
 
 _POSITION = re.compile(r"line (\d+),? pos (\d+)")
 _CONDITION = re.compile(r"^\s*\[[A-Z_.0-9]+\] ")
@@ -36,10 +36,8 @@ def names_read(spark: SparkSession, query: Query) -> dict[str, Place]:
 
 def _check_syntax(spark: SparkSession, query: Query) -> None:
     """Refuse all but a query. `spark.sql` would run a command, such as WITH ... INSERT, there and then."""
-    # Not the session's parser: with Iceberg's extensions, its parseQuery takes any statement.
-    parser = getattr(spark._jvm, "org.apache.spark.sql.execution.SparkSqlParser")()
     try:
-        parser.parseQuery(query.sql)
+        plain_parser(spark).parseQuery(query.sql)
     except PySparkException as error:
         raise _located(error, query) from error
 

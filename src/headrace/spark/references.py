@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from pyspark.errors import ParseException
 from pyspark.sql import SparkSession
 
-from headrace.spark.bridge import items, java_session
+from headrace.spark.bridge import items
 from headrace.spark.words import words
 
 # Commands whose statement is not among their children, and the method that gives it.
@@ -27,6 +28,11 @@ class Reference:
     """The arguments of `table_changes`, as SQL. `parts` is then just that name."""
 
 
+def plain_parser(spark: SparkSession) -> Any:
+    """Return Spark's parser without extensions. Hudi's drops positions; Iceberg's takes a write for a query."""
+    return getattr(spark._jvm, "org.apache.spark.sql.execution.SparkSqlParser")()
+
+
 def substituted(spark: SparkSession, sql: str) -> str:
     """Return a statement as the parser sees it, which is with Spark's settings in place of `${name}`."""
     if "${" not in sql:
@@ -37,7 +43,11 @@ def substituted(spark: SparkSession, sql: str) -> str:
 def find_references(spark: SparkSession, sql: str) -> list[Reference]:
     """Return the tables that a `substituted` statement reads, in order, but not the names that WITH defines."""
     found: set[Reference] = set()
-    pending = [(java_session(spark).sessionState().sqlParser().parsePlan(sql), frozenset[str]())]
+    try:
+        pending = [(plain_parser(spark).parsePlan(sql), frozenset[str]())]
+    except ParseException:
+        # The session says what is wrong with it, unless it is a statement of one of its extensions.
+        return []
     while pending:
         node, defined = pending.pop()
         kind = node.nodeName()
