@@ -57,10 +57,15 @@ class LocalStore(Store):
             yield file
 
     def stat(self, path: str) -> FileInfo | None:
-        with suppress(MissingFileError), self._using("read", path) as target:
-            status = target.stat()
-            return FileInfo(status.st_size, status.st_mtime_ns // 1_000_000, _version(status), _stamp(status))
-        return None
+        # Every commit asks twice, and a Path and an error of ours would each cost more than the call.
+        target = self.locate(path)
+        try:
+            status = os.stat(target)  # noqa: PTH116
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise _explained(error, "read", target) from error
+        return FileInfo(status.st_size, status.st_mtime_ns // 1_000_000, _version(status), _stamp(status))
 
     def names(self, folder: str, start: str = "") -> list[str]:
         with suppress(MissingFileError), self._using("list", folder) as target:
@@ -198,10 +203,14 @@ class LocalStore(Store):
         try:
             yield target
         except OSError as error:
-            missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-            raise (MissingFileError if missing else StorageError)(
-                f"cannot {verb} {target}: {error.strerror or error}", _REMEDIES.get(error.errno or 0)
-            ) from error
+            raise _explained(error, verb, str(target)) from error
+
+
+def _explained(error: OSError, verb: str, target: str) -> StorageError:
+    missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    return (MissingFileError if missing else StorageError)(
+        f"cannot {verb} {target}: {error.strerror or error}", _REMEDIES.get(error.errno or 0)
+    )
 
 
 @contextmanager
