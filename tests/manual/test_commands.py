@@ -10,6 +10,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 
 from headrace.cdc import ChangeRecord, Consumer
 from tests.manual.examples import runs
+from tests.support.watched import paths_of
 
 
 @runs("cli.md", queries="report.sql")
@@ -69,6 +70,16 @@ def test_a_consumer_holds_files_until_it_is_dropped(user, lake, vacuums, consume
     assert re.search(wording, held.stderr)
     assert "audit.feed" in user.shell(consumers)[0].stdout
     assert orders.consumers() == []
+
+
+@runs("maintenance.md", commands="headrace repair")
+def test_a_lost_file_is_listed_and_then_dropped(user, lake, commands):
+    for id_ in (1, 2):
+        user.append("visits", id=[id_])
+    lost = paths_of(lake.table("visits"))[0]
+    lost.unlink()
+    assert [lost.name in result.stdout for result in user.shell(commands)] == [True, True]
+    assert lake.table("visits").snapshot().totals().rows == 1
 
 
 @runs("iceberg-mirror.md", commands="mirror register")

@@ -77,5 +77,6 @@ def _positions(store: Store, vector: DeletionVector | None) -> BitMap64:
         return decode_vector(vector, None if path is None else store.read_range(path, *vector_range(vector)))
     except MissingFileError as error:
         raise CorruptTableError(
-            f"the deletion vector {store.locate(path or '')} is missing", "Restore it from a backup."
+            f"the deletion vector {store.locate(path or '')} is missing",
+            "Restore it from a backup. Without one, `headrace repair TABLE` drops the files that need it.",
         ) from error
