@@ -28,19 +28,16 @@ def ids_in(rows):
 
 def test_a_commit_that_completed_late_is_delivered_from_the_archive(spark, tmp_path):
     location, options = tmp_path / "t", HudiSourceOptions()
-    for id_ in (10, 20):
+    for id_ in (0, 10, 20):
         foreign_write(spark.range(id_, id_ + 1, 1, 1), location)
-    slow, quick = timeline_of(location).active()
+    _, slow, quick = timeline_of(location).active()
     complete_at(location, slow, int(quick.completed) + 1)
-    foreign_write(spark.range(50, 51, 1, 1), location)
-    keeping_three = {"hoodie.keep.min.commits": "3", "hoodie.keep.max.commits": "3"}
-    foreign_write(spark.range(60, 61, 1, 1), location, settings=FORGETFUL | keeping_three)
-    active = timeline_of(location).active()
-    assert (len(active), active[0]) == (3, quick)
+    foreign_write(spark.range(50, 51, 1, 1), location, settings=FORGETFUL)
+    assert timeline_of(location).active()[0] == quick
 
     table = HudiAddress("t", str(location)).table(spark, None)
     end = table.advance(int(quick.requested), table.head().version, options)
-    assert ids_in(table.added(spark, int(quick.requested), end, options)) == [10, 50, 60]
+    assert ids_in(table.added(spark, int(quick.requested), end, options)) == [10, 50]
     assert timeline_of(location).at(str(int(quick.completed) + 1)).requested == slow.requested
 
 
