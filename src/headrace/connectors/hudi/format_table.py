@@ -127,10 +127,14 @@ class HudiFormatTable(FormatTable):
             if fitted(given, options, schema, self.name) != schema:
                 raise SchemaError(f"the columns of {self.name} have changed", "Restart the sink.")
             if options.keyed:
-                upsert = Upsert(table, schema, options.keyed_spec().resolved(given), state.deletes)
+                upsert = Upsert(table, schema, options.keyed_spec().resolved(given), state.deletes, state.log)
                 with upsert.rows(rows) as changes:
                     return self._commit(
-                        table, changes, "upsert", options, replace_fields(state, deletes=upsert.deletes)
+                        table,
+                        changes,
+                        "upsert",
+                        options,
+                        replace_fields(state, deletes=upsert.deletes, log=upsert.log),
                     )
             if given != schema or table.partition_by:
                 rows = _converted(rows, given, table.layout(schema))
@@ -147,7 +151,7 @@ class HudiFormatTable(FormatTable):
                 schema = fitted(columns, options, self._schema(table), self.name)
             except SchemaError:
                 schema = definition_of(columns, options).schema
-            state = replace_fields(self._marked(table, marking), deletes=())
+            state = replace_fields(self._marked(table, marking), deletes=(), log=None)
             anew = {"hoodie.datasource.write.schema.allow.auto.evolution.column.drop": "true"}
             self._commit(
                 table, self._no_rows(schema, options), "insert_overwrite_table", options, state, anew

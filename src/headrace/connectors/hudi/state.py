@@ -9,6 +9,7 @@ from functools import cached_property
 
 from headrace.connectors.hudi.table import HudiTable
 from headrace.connectors.hudi.timeline import Commit
+from headrace.operations.upsert.log_state import LogState
 from headrace.storage.records import Record, decode_record
 
 # Hudi copies a write option into the commit if its name starts with an underscore, and lowers its case.
@@ -20,7 +21,9 @@ class DeletesFile(Record, frozen=True, kw_only=True):
     sequence_by: str
     size: int
     written: int
-    """Milliseconds since 1970."""
+    """Milliseconds since 1970, in the steady time by which deletes age."""
+
+    clock: int | None = None
 
 
 class State(Record, frozen=True, kw_only=True):
@@ -29,6 +32,7 @@ class State(Record, frozen=True, kw_only=True):
 
     marks: dict[str, str] = {}  # noqa: RUF012
     deletes: tuple[DeletesFile, ...] = ()
+    log: LogState | None = None
 
 
 def last_state(table: HudiTable) -> tuple[State, Commit | None]:
