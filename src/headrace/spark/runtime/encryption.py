@@ -43,7 +43,7 @@ def encryption_settings(conf: Mapping[str, str], *, submitted: bool) -> dict[str
 def check_encrypted(spark: SparkSession, secrets: str) -> None:
     """Refuse a job that would send `secrets`, such as "the password of ...", to executors in the clear."""
     context = spark.sparkContext
-    if not context.master.startswith("local") and context.getConf().contains(_NO_SECRETS):
+    if not str(context.master).startswith("local") and context.getConf().contains(_NO_SECRETS):
         raise UsageError(
             f"{secrets} would go to the executors of {context.master} unencrypted",
             f"Add --conf {_AUTHENTICATE}=true --conf {_ENCRYPT}=true. A standalone cluster also needs "
