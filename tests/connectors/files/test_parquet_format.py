@@ -167,7 +167,8 @@ def test_the_types_and_encodings_of_duckdb_are_read(source, duck, options):
 def test_what_spark_writes_keeps_its_types(spark, source, landing):
     written = spark.sql(
         "SELECT 1Y AS id, 1.25 AS d, X'FF' AS b, array(named_struct('at', TIMESTAMP '1500-01-01 00:00:00')) AS a, "
-        "map('k', array(1S)) AS m, TIMESTAMP_NTZ '2024-01-01 00:00:00' AS n, parse_json('[1]') AS v"
+        "map('k', array(1S)) AS m, TIMESTAMP_NTZ '2024-01-01 00:00:00' AS n, parse_json('[1]') AS v, "
+        "named_struct('none', CAST(NULL AS DATE)) AS s"
     )
     written.write.parquet(str(landing / "out"))
     read = source("parquet").read()

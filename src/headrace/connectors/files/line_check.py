@@ -18,7 +18,7 @@ class LineCheck:
     """
 
     whole: bool = False
-    too_long: str = f"one of its lines {TOO_LARGE} Correct the file, or move it away."
+    too_long: str = f"one of its lines {TOO_LARGE} Correct the file, or name it in skip_files."
     delimiter: int | None = None
     spaced: bool = False
     backslash_escapes: bool = False

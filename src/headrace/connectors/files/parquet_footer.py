@@ -53,12 +53,14 @@ STORED_AS = {
 }
 """The type that Spark is asked for, where it is not the stored one. A number is the digits after the point."""
 
+GUESSED = "guessed "
+
 
 @dataclass(frozen=True)
 class Footer:
     columns: StructType
     informative: StructType
-    """The same for inference, with VOID for a column that holds only NULL: its writer had to guess a type."""
+    """The same for inference, with `GUESSED` before the type of a column that holds only NULL."""
 
     vectorized: bool
     """Spark's fast reader knows all of the file's encodings."""
@@ -76,7 +78,8 @@ def read_footer(store: Store, name: str, info: FileInfo) -> Footer:
         )
     stored = [_leaf_type(file.schema.column(i)) for i in leaves]
     informative = [
-        "void" if all(_only_nulls(group[i]) for group in chunks) else type_ for i, type_ in enumerate(stored)
+        GUESSED + type_ if all(_only_nulls(group[i]) for group in chunks) else type_
+        for i, type_ in enumerate(stored)
     ]
     if b"pandas" in (metadata.metadata or {}):
         # pandas takes a decimal's precision from the values at hand.

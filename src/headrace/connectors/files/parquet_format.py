@@ -16,7 +16,6 @@ from headrace.connectors.files.parquet_values import (
     Converter,
     decoded,
     inferred_columns,
-    inferred_type,
     null_of,
 )
 from headrace.connectors.files.samples import in_parallel
@@ -56,8 +55,7 @@ class ParquetFormat(FileFormat[ParquetDialect]):
 
     def infer(self, scan: Scan, files: Files, layout: Layout) -> StructType:
         footers = in_parallel(self._store, lambda name: self._footer(name, files), list(files))
-        seen = inferred_columns(footer.informative for footer in footers)
-        return StructType(tuple(_as_written(column, footers) for column in seen))
+        return inferred_columns(footer.informative for footer in footers)
 
     def dialect(self, name: str, info: FileInfo, layout: Layout, columns: StructType) -> ParquetDialect:
         file, footer = self._store.locate(name), read_footer(self._store, name, info)
@@ -98,14 +96,6 @@ class ParquetFormat(FileFormat[ParquetDialect]):
 
     def _footer(self, name: str, files: Files) -> Footer:
         return read_footer(self._store, name, files[name])
-
-
-def _as_written(column: Field, footers: list[Footer]) -> Field:
-    """A column that is NULL in every file keeps the type that it was written with."""
-    if any((found := each.informative.find(column.name)) and found.type != "void" for each in footers):
-        return column
-    written = filter(None, (each.columns.find(column.name) for each in footers))
-    return Field(column.name, inferred_type(each.type for each in written))
 
 
 @lru_cache(maxsize=64)

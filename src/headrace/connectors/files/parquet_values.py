@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from headrace.connectors.files.names import positions
-from headrace.connectors.files.parquet_footer import STORED_AS
+from headrace.connectors.files.parquet_footer import GUESSED, STORED_AS
 from headrace.connectors.records.options import ValueOptions
 from headrace.connectors.records.readings import NO_TEXT, about, as_text
 from headrace.connectors.records.text_values import exact, is_number
@@ -136,7 +136,12 @@ def null_of(type_: DataType) -> str:
 
 def inferred_type(stored: Iterable[DataType]) -> DataType:
     """Return a type for the values of all these. It is STRING where no other has them all, or none has a value."""
-    types = [_nearest(type_) for type_ in dict.fromkeys(stored) if type_ != "void"]
+    distinct = dict.fromkeys(stored)
+    guessed = [type_ for type_ in distinct if isinstance(type_, str) and type_.startswith(GUESSED)]
+    shown = [type_ for type_ in distinct if type_ not in guessed] or [
+        t.removeprefix(GUESSED) for t in guessed
+    ]
+    types = [_nearest(type_) for type_ in shown if type_ != "void"]
     structs = [type_ for type_ in types if isinstance(type_, StructType)]
     arrays = [type_ for type_ in types if isinstance(type_, ArrayType)]
     maps = [type_ for type_ in types if isinstance(type_, MapType)]
