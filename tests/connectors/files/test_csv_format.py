@@ -247,3 +247,9 @@ def test_utf_16_without_a_mark_is_read_only_with_its_encoding(rows, refusal):
     for options in ({}, {"encoding": "utf-16"}):
         assert "encoding = 'utf-16le'" in refusal("csv", content, PEOPLE, **options)
     assert rows("csv", content, PEOPLE, encoding="utf-16le") == [(1, "Zoë")]
+
+
+def test_a_bounded_source_whose_files_have_gone_is_not_an_empty_table(source, refusal, landing):
+    pinned = source("csv", "id\n1\n", "id INT", mode="batch").layout
+    (landing / "a.csv").unlink()
+    assert "holds no data. Add a file, or mount" in refusal("csv", None, "id INT", pinned, mode="batch")

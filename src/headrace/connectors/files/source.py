@@ -71,7 +71,7 @@ class FileSource:
         if streaming:
             scanned = FolderStream(self.folder, self._options, scanner).frame(self._spark)
         else:
-            scanned = scanner().scan(self.folder.files() if only is None else only)
+            scanned = scanner().scan(self._present_files() if only is None else only)
         records = self._format.read(scanned, self._layout, self.columns)
         readings = {
             column.name: or_from_folder(
@@ -85,6 +85,17 @@ class FileSource:
         """Return a value that changes when a file is added, removed or rewritten."""
         files = [(name, info.size, info.modified) for name, info in self.folder.files().items()]
         return hashlib.sha256(repr(files).encode()).hexdigest()
+
+    def _present_files(self) -> Files:
+        """A bounded source without files is more likely a share that is not mounted than an empty table."""
+        files = self.folder.files()
+        if not files and self._options.mode == "batch":
+            raise OptionError(
+                f"{self._options.location} holds no data",
+                "Add a file, or mount its share.",
+                option="location",
+            )
+        return files
 
     def _choose_format(self) -> FileFormat[Any]:
         store = self.folder.store

@@ -5,7 +5,6 @@ on a line. VARIANT does neither, and keeps 38 digits of every number.
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
@@ -117,20 +116,11 @@ def is_text(value: str) -> str:
     return f"startswith(to_json({value}), {literal(chr(34))})"
 
 
-def new_key(value: str, names: Sequence[str], path: str = "") -> str:
-    """Return SQL for the problem of an object that has a key besides these."""
-    keys = f"transform(map_keys(try_cast({value} AS MAP<STRING, VARIANT>)), key -> lower(key))"
-    new = f"get(array_except({keys}, array({', '.join(literal(name.lower()) for name in names)})), 0)"
-    rest = " is not among the columns that were inferred. Declare the source's columns, with or without it."
-    return f"concat({literal(f'the key {path}')}, {new}, {literal(rest)})"
-
-
 @dataclass(frozen=True)
 class JsonReader:
-    """Writes the SQL that takes typed values out of VARIANT ones. `closed` makes a new key a problem."""
+    """Writes the SQL that takes typed values out of VARIANT ones."""
 
     options: ValueOptions
-    closed: bool = False
 
     def columns(self, frame: DataFrame, row: str, columns: StructType) -> tuple[DataFrame, list[Reading]]:
         """Read the members of the object in the column `row`."""
@@ -229,8 +219,7 @@ class JsonReader:
                 ]
             case StructType(fields):
                 shaped = is_object(value)
-                faults = [new_key(value, type_.names, f"{path}.")] if self.closed else []
-                faults += [
+                faults = [
                     bound(
                         member(value, f.name), item, self._fault(item, f.type, f"{path}.{f.name}", depth + 1)
                     )
