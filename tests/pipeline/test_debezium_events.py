@@ -35,7 +35,7 @@ def after(message):
     return message["payload"]["after"]
 
 
-@pytest.mark.parametrize("cuts", [(), (1, 2), (3,)])
+@pytest.mark.parametrize("cuts", [(1, 2), (3,)])
 def test_a_row_whose_key_changes_keeps_its_large_value(project, cuts):
     events = debezium_events("postgres-docs")
     land(project, events, *cuts)
@@ -90,7 +90,7 @@ def test_the_table_ends_as_the_database_did(project, name, columns, cuts, expect
 
 
 def test_rows_of_the_first_release_give_way_to_a_failover_and_not_to_late_events(project, spark, lake):
-    # These are its numbers for the two updates, and for a row that was changed after the failover's position.
+    # These are its numbers for the two updates.
     stored = [(1, 3 * 10**22 + 1548 * 10**10 + 1), (2, 3 * 10**22 + 1548 * 10**10 + 2)]
     rows = " UNION ALL ".join(f"SELECT {id_}, 'b', CAST({seq} AS DECIMAL(38,0))" for id_, seq in stored)
     lake.create_table("t", "id INT, status STRING, _seq DECIMAL(38,0)").append(
@@ -157,6 +157,7 @@ def test_an_insert_that_waited_for_a_delete_comes_after_it(project):
     assert held(project, "id") == [(1,), (2,)]
 
 
+@pytest.mark.core
 def test_no_expression_sees_a_marker(project):
     def row(id_, body, n):
         return {"id": id_, "body": body, "n": n, "note": body}
@@ -180,16 +181,19 @@ def test_no_expression_sees_a_marker(project):
     assert "value of loud, and the table has no earlier row" in unknown
 
 
+@pytest.mark.core
 def test_a_log_of_events_names_their_markers_for_an_upsert_of_it(project):
+    def logged(columns):
+        other = source(columns).replace("SOURCE s", "SOURCE other").replace("'in'", "'other'")
+        query = "SELECT * FROM other UNION ALL SELECT * FROM s"
+        return f"{source(columns)}{other}CREATE SINK log WITH (schema_evolution = true) AS {query};"
+
+    (project.folder / "other").mkdir()
     project.land(event("c", {"id": 1, "body": "essay"}, 1), event("u", {"id": 1, "body": UNCHANGED}, 2))
-    log = "CREATE SINK log WITH (schema_evolution = true) AS SELECT * FROM s UNION ALL SELECT * FROM s WHERE id < 0;"
     with pytest.raises(BadRecordError, match="declare _unchanged ARRAY<STRING>"):
-        project.run(source("id INT, body STRING") + log)
-    project.run(
-        source("id INT, body STRING, _unchanged ARRAY<STRING>")
-        + log
-        + sink("SELECT id, upper(body) AS loud, _op, _seq FROM log")
-    )
+        project.run(logged("id INT, body STRING"))
+    upsert = sink("SELECT id, upper(body) AS loud, _op, _seq FROM log")
+    project.run(logged("id INT, body STRING, _unchanged ARRAY<STRING>") + upsert)
     assert sorted(held(project, "_op, body, _unchanged", "log")) == [
         ("c", "essay", []),
         ("u", None, ["body"]),

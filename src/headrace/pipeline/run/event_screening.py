@@ -1,6 +1,5 @@
 """What a sink's screen must know of change events, whose rows have the hidden column EVENT."""
 
-
 from pyspark.sql import DataFrame
 
 from headrace.operations.upsert.event_columns import EVENT, ROWLESS, UNCHANGED, about_a_marker, names_in

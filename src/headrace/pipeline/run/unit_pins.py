@@ -1,5 +1,6 @@
 """The units that were settled for a Debezium source's times, kept in SOURCE.units.json beside the checkpoints."""
 
+import hashlib
 import threading
 from collections.abc import Mapping
 
@@ -18,6 +19,8 @@ class _Pinned(Record, frozen=True, kw_only=True):
     """A unit is None for a column whose values showed none."""
 
     units: dict[str, str | None]
+    origin: str
+    """A digest of the source's topics or location. Another one's events may have other units."""
 
 
 def load_units(plan: Plan) -> None:
@@ -27,9 +30,8 @@ def load_units(plan: Plan) -> None:
     for node in graph.nodes.values():
         if not (isinstance(node, RecordSource) and (source := _Source.of(plan, node)) and source.unsettled()):
             continue
-        if node.name not in renewed and plan.checkpoints.stat(source.path):
-            content, where = plan.checkpoints.read(source.path), plan.checkpoints.locate(source.path)
-            source.units.update(decode_record(content, _Pinned, where).units)
+        if node.name not in renewed and (pinned := source.pinned()):
+            source.units.update(pinned.units)
         else:
             source.pin(source.sample(None) if isinstance(node, FilesSource) else {})
 
@@ -54,6 +56,8 @@ class _Source:
     def __init__(self, plan: Plan, node: RecordSource, options: EnvelopeOptions) -> None:
         self._plan, self._node, self._options = plan, node, options
         self.units, self.path = options.settled_units, f"{node.name}.units.json"
+        named = [node.written[name].value for name in ("topic", "location") if name in node.written]
+        self._origin = hashlib.sha256(repr(named).encode()).hexdigest()[:12]
 
     @classmethod
     def of(cls, plan: Plan, node: RecordSource) -> "_Source | None":
@@ -63,8 +67,16 @@ class _Source:
     def unsettled(self) -> list[str]:
         return unsettled(self._plan.columns[self._node.name], self._options)
 
+    def pinned(self) -> _Pinned | None:
+        store = self._plan.checkpoints
+        if store.stat(self.path) is None:
+            return None
+        found = decode_record(store.read(self.path), _Pinned, store.locate(self.path))
+        return found if found.origin == self._origin else None
+
     def pin(self, units: Mapping[str, str | None]) -> None:
-        self._plan.checkpoints.write(self.path, _Pinned(units={**self.units, **units}).to_json().encode())
+        pinned = _Pinned(units={**self.units, **units}, origin=self._origin)
+        self._plan.checkpoints.write(self.path, pinned.to_json().encode())
         self.units.update(units)
 
     def sample(self, wanted: str | None) -> dict[str, str]:
