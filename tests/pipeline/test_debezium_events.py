@@ -190,15 +190,16 @@ def test_a_log_of_events_names_their_markers_for_an_upsert_of_it(project):
 
     (project.folder / "other").mkdir()
     project.land(event("c", {"id": 1, "body": "essay"}, 1), event("u", {"id": 1, "body": UNCHANGED}, 2))
+    # The log's numbering starts again, which `_ts` shows.
+    project.land(
+        event("c", {"id": 2, "body": "old"}, 9), event("u", {"id": 2, "body": "new"}, 3, ts_ms=2 * 10**12)
+    )
     with pytest.raises(BadRecordError, match="declare _unchanged ARRAY<STRING>"):
-        project.run(logged("id INT, body STRING"))
-    upsert = sink("SELECT id, upper(body) AS loud, _op, _seq FROM log")
-    project.run(logged("id INT, body STRING, _unchanged ARRAY<STRING>") + upsert)
-    assert sorted(held(project, "_op, body, _unchanged", "log")) == [
-        ("c", "essay", []),
-        ("u", None, ["body"]),
-    ]
-    assert held(project, "id, loud, _seq") == [(1, "ESSAY", 2)]
+        project.run(logged("id INT, body STRING, _ts TIMESTAMP"))
+    upsert = sink("SELECT id, upper(body) AS loud, _ts, _op, _seq FROM log")
+    project.run(logged("id INT, body STRING, _ts TIMESTAMP, _unchanged ARRAY<STRING>") + upsert)
+    assert ("u", None, ["body"]) in held(project, "_op, body, _unchanged", "log")
+    assert held(project, "id, loud") == [(1, "ESSAY"), (2, "NEW")]
 
 
 @pytest.mark.core

@@ -80,9 +80,12 @@ def event_of(columns: StructType, keys: Sequence[str] = ()) -> str:
     of_row = ", ".join(literal(name.lower()) for name in columns.names if not name.startswith("_"))
     # A row that has a key is no truncate, whatever its maker means by the letter.
     keyed = " OR ".join([*(f"{quote_name(key)} IS NOT NULL" for key in keys), "false"])
-    sequence = columns.find("_seq")
+    types = {column.name.lower(): column.type for column in columns}
+    sequence = "_seq" if types.get("_seq") == POSITION_TYPE else "NULL"
     return event_struct(
-        sequence="_seq" if sequence and sequence.type == POSITION_TYPE else "NULL",
+        sequence=sequence,
+        position=f"nullif({sequence}, 0)",
+        time={"timestamp": "unix_micros(_ts)", "long": "_ts DIV 1000"}.get(str(types.get("_ts")), "NULL"),
         # A table does not say which kind of snapshot a read was of, and it has kept the events in their order.
         incremental="string(_op) = 'r'",
         op=f"IF(string(_op) = 't' AND ({keyed}), NULL, string(_op))",
