@@ -22,7 +22,8 @@ def test_only_a_key_that_is_grouped_by_may_be_null(project):
     project.land({"id": 1})
     upsert = "WITH (write_mode = 'upsert', keys = 'k')"
     plan = project.plan(
-        RAW.format("") + RAW.format(", mode = 'batch'").replace("raw", "whole")
+        RAW.format("")
+        + RAW.format(", mode = 'batch'").replace("raw", "whole")
         + f"CREATE SINK bounded {upsert} AS SELECT upper(region) AS k, count(*) AS n FROM whole GROUP BY 1;"
         f"CREATE SINK looked_up {upsert} AS SELECT id AS k, n FROM raw "
         "JOIN (SELECT region, count(*) AS n FROM whole GROUP BY region) USING (region);"

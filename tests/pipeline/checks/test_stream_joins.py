@@ -42,3 +42,17 @@ def test_a_full_join_needs_its_range_bounded_at_both_ends(project):
 
 def test_an_inner_join_may_have_one_watermark(project):
     assert project.plan(joined(f" JOIN b ON {RANGE}", None, "ts")).columns["j"].names == ["id", "made"]
+
+
+def test_a_join_that_is_given_the_missing_watermark_keeps_its_state(project, monkeypatch):
+    join = f" LEFT JOIN b ON {RANGE} AND b.made IS NOT NULL"
+    project.land(
+        {"id": 1, "ts": "2024-01-01 08:00"}, {"id": 2, "ts": "2024-01-01 12:00", "made": "2024-01-01"}
+    )
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("headrace.pipeline.streaming_rules.check_stream_joins", lambda rows: None)
+        project.run(joined(join, None, "ts"))
+    assert [row[0] for row in project.rows("j")] == [2]
+    project.land({"id": 3, "ts": "2024-01-01 12:00"})
+    project.run(joined(join, "ts", "ts"))
+    assert [row[0] for row in project.rows("j")] == [1, 2]
