@@ -9,6 +9,7 @@ import pytest
 import headrace
 from headrace.errors import CheckpointError
 from headrace.log.consumers import list_consumers
+from headrace.log.identity import Progress
 from tests.pipeline.conftest import Project
 from tests.support.formats import FORMATS, case_of
 
@@ -53,6 +54,16 @@ def test_a_renamed_sink_keeps_its_place_and_without_its_checkpoint_is_refused(sp
     with pytest.raises(CheckpointError, match=r"batches of first, which read the same source.*--reset third"):
         run("third")
     assert run("third", reset=["third"]) == [1, 2]
+
+
+def test_a_table_that_does_not_say_what_a_lost_sink_read_takes_only_a_sink_that_is_called_new(project):
+    # All that the first release recorded in a table.
+    project.lake.create_table("kept", "id BIGINT").commit(Progress(1, 1, batch=0).actions("first"))
+    land(project, 1)
+    with pytest.raises(CheckpointError, match=r"first, which may have read the same source.*own_progress"):
+        project.run(RAW + kept("second"))
+    project.run(RAW + kept("second", options=", own_progress = true"))
+    assert ids(project) == [1]
 
 
 def test_a_renamed_sink_may_be_edited_and_its_old_name_taken_by_a_second_sink(project):
