@@ -153,15 +153,24 @@ def test_the_types_and_encodings_of_duckdb_are_read(source, duck, options):
         f"""SELECT 1 AS id, 1.5::DOUBLE AS f, UUID '{uuid}' AS u, INTERVAL '14 months 3 days 1.5 seconds' AS i,
         '{{"a":1}}'::JSON AS j, TIME '01:02:03' AS t, 18446744073709551615::UBIGINT AS big, 4294967295::UINTEGER AS w,
         [TIMESTAMP_NS '2024-05-01 00:00:00.000001999'] AS times, MAP {{1: TIME '04:05:06'}} AS m,
-        DATE '1000-01-01' AS old, {{'a': 1}}::VARIANT AS v""",
+        DATE '1000-01-01' AS old""",
         options,
     )
-    *values, variant = by_id(source("parquet"))[1]
+    values = list(by_id(source("parquet"))[1])
     assert values == [
         *(1.5, uuid, "P14M3DT1.500S", '{"a":1}', "01:02:03", 2**64 - 1, 2**32 - 1),
         *([datetime(2024, 5, 1, 0, 0, 0, 1)], {1: "04:05:06"}, date(1000, 1, 1)),
     ]
-    assert variant.toPython() == {"a": 1}
+
+
+def test_duckdbs_variant_is_read_or_refused_by_name_on_spark_4_0(spark, rows, refusal, duck):
+    duck("a", "SELECT {'a': 1}::VARIANT AS v")
+    if spark.version.startswith("4.0."):
+        assert "it has a VARIANT column, and Spark 4.0 cannot open such a file. Use Spark 4.1" in refusal(
+            "parquet"
+        )
+    else:
+        assert [variant.toPython() for (variant,) in rows("parquet")] == [{"a": 1}]
 
 
 def test_what_spark_writes_keeps_its_types(spark, source, landing):

@@ -179,9 +179,10 @@ class CsvFormat(FileFormat[CsvDialect]):
         )
         kept = _is_record(raw, texts, dialect)
         # In a lone column of text, the column's name is as good a value as any.
-        types = (c.type for c, place in zip(columns, dialect.places, strict=True) if place is not None)
-        if self._options.header and (len(raw) > 1 or next(types) not in ("string", "void")):
-            kept += f" AND {_is_no_header(texts, dialect)}"
+        placed = zip(columns, dialect.places, strict=True)
+        typed_at = [place for c, place in placed if place is not None and c.type not in ("string", "void")]
+        if self._options.header and (len(raw) > 1 or typed_at):
+            kept += f" AND {_is_no_header(texts, dialect, raw[min(typed_at, default=0)])}"
         return frame.where(kept).selectExpr(
             *(f"{self._text(texts, place, dialect)} AS c{i}" for i, place in enumerate(dialect.places)),
             f"{line} AS line",
@@ -311,8 +312,11 @@ def _is_record(raw: list[str], texts: list[str], dialect: CsvDialect) -> str:
     return f"{filled} AND concat_ws({literal(chr(1))}, {values}) NOT IN ({', '.join(map(literal, cut))})"
 
 
-def _is_no_header(texts: list[str], dialect: CsvDialect) -> str:
-    """Files that were joined bring their headers. One in another order would swap the values below it."""
+def _is_no_header(texts: list[str], dialect: CsvDialect, figures: str) -> str:
+    """Files that were joined bring their headers. One in another order would swap the values below it.
+
+    `figures` is the column that most likely starts with a digit, which is the quickest sign of a record.
+    """
     names = ["" if name == f"_c{i}" else name.lower() for i, name in enumerate(dialect.names)]
     listed = ", ".join(map(literal, names))
     # A later file also brings its byte-order mark, which hides that the first name is quoted.
@@ -325,7 +329,10 @@ def _is_no_header(texts: list[str], dialect: CsvDialect) -> str:
     )
     # One value settles it for nearly every record.
     suspect = f"lower(trim({texts[1]}))" if len(texts) > 1 and names[1] else values[0]
-    return f"if({suspect} IN ({listed}), {bound(f'array({chr(44).join(values)})', 'names', verdict)}, true)"
+    suspect = f"{suspect} IN ({listed})"
+    if not any(name[:1].isdigit() for name in names):
+        suspect = f"({figures} IS NULL OR {figures} < '0' OR {figures} >= ':') AND {suspect}"
+    return f"if({suspect}, {bound('array(' + ', '.join(values) + ')', 'names', verdict)}, true)"
 
 
 def _problem(raw: list[str], dialect: CsvDialect) -> str:

@@ -4,11 +4,13 @@ Types are Delta's, with a few more that Spark cannot read as what they are: see 
 """
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pyspark
 
 from headrace.errors import BadRecordError
 from headrace.protocol.schema import ArrayType, DataType, Field, MapType, StructType
@@ -36,6 +38,8 @@ _LOGICAL = {
     "Float16": "float16",
     "Interval": "interval",
 }
+# Annotations, as Arrow prints them, that came after the Parquet library of Spark 4.0.
+_NEWER_TYPES = re.compile(r" \((Variant|Geometry|Geography)\(")
 _SIGNED = {8: "byte", 16: "short", 32: "integer", 64: "long"}
 _UNSIGNED = {8: "short", 16: "integer", 32: "long", 64: "decimal(20,0)"}
 
@@ -75,6 +79,11 @@ def read_footer(store: Store, name: str, info: FileInfo) -> Footer:
         raise BadRecordError(
             f"{store.locate(name)}: it is compressed with Brotli, for which Spark has no codec",
             "Write it with snappy, zstd, gzip or lz4.",
+        )
+    if pyspark.__version__.startswith("4.0.") and (newer := _NEWER_TYPES.search(repr(file.schema))):
+        raise BadRecordError(
+            f"{store.locate(name)}: it has a {newer[1].upper()} column, and Spark 4.0 cannot open such a file",
+            "Use Spark 4.1, or write that column as text.",
         )
     stored = [_leaf_type(file.schema.column(i)) for i in leaves]
     informative = [

@@ -21,7 +21,7 @@ from headrace.connectors.files.parquet_values import (
 from headrace.connectors.files.samples import in_parallel
 from headrace.connectors.records.readings import NO_TEXT, Reading, Records
 from headrace.errors import BadRecordError, OptionError, did_you_mean
-from headrace.protocol.schema import Field, StructType, relaxed, sql_type
+from headrace.protocol.schema import Field, StructType, relaxed
 from headrace.spark.literals import literal
 from headrace.storage.store import FileInfo, Store
 
@@ -85,9 +85,6 @@ class ParquetFormat(FileFormat[ParquetDialect]):
     def scan(self, load: Load, dialect: ParquetDialect, columns: StructType) -> DataFrame:
         """Return the columns as c0, c1 and so on, their problems as p0, p1, and the record as JSON in `line`."""
         frame = load("parquet", dialect.read, {**_CALENDAR, "headrace.vectorized": dialect.vectorized})
-        if "VARIANT" in sql_type(dialect.read):
-            # DuckDB and Spark 4.1 shred what they write. Spark 4.0 reads that only if its session says so.
-            frame.sparkSession.conf.set("spark.sql.variant.allowReadingShredded", "true")
         names = (f"r{i}" for i in range(len(dialect.read.fields)))
         return frame.toDF(*names, FILE).selectExpr(*dialect.selected, FILE)
 
