@@ -13,7 +13,14 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql.functions import expr
 
-from headrace.operations.upsert.event_columns import EVENT, UNCHANGED, about_a_marker, changed_event, event_of
+from headrace.operations.upsert.event_columns import (
+    ABSENT,
+    EVENT,
+    UNCHANGED,
+    about_a_marker,
+    changed_event,
+    event_of,
+)
 from headrace.spark import bridge
 from headrace.spark.bridge import items
 from headrace.spark.failures import BAD_RECORD
@@ -39,12 +46,12 @@ _FULL = "give the database's table REPLICA IDENTITY FULL"
 def hide_events(rows: DataFrame) -> DataFrame:
     """Return a source's rows as queries see them: without EVENT or tombstones, which lie just beneath.
 
-    Events that a table has kept with `_unchanged` get their EVENT back.
+    Events that a table has kept with `_unchanged` or `_absent` get their EVENT back.
     """
     names = {name.lower() for name in rows.columns}
     if EVENT not in names:
         lifted = with_hidden_column(rows, EVENT) if "_op" in names else rows
-        if lifted is rows and not {"_op", UNCHANGED} <= names:
+        if lifted is rows and not ("_op" in names and names & {UNCHANGED, ABSENT}):
             return rows
         rows = rows.withColumn(EVENT, expr(event_of(schema_of(rows)))) if lifted is rows else lifted
     return rows.where(f"{EVENT}.op IS DISTINCT FROM 'tombstone'").drop(EVENT)
