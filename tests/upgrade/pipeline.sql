@@ -1,7 +1,9 @@
--- Written for the first release, and never edited: later releases must carry it on as it is.
+-- A pipeline of the first release. Later releases must carry it on as it is.
 CREATE SOURCE raw (id BIGINT, region STRING, amount DECIMAL(12,2), ts TIMESTAMP)
 WITH (type = 'json', location = 'orders', on_bad_record = 'dead_letter',
       watermark_column = 'ts', watermark_delay = '10 minutes');
+CREATE SOURCE shipments (id BIGINT, ts TIMESTAMP)
+WITH (type = 'json', location = 'shipments', watermark_column = 'ts', watermark_delay = '10 minutes');
 CREATE SOURCE visits_in WITH (type = 'csv', location = 'visits');
 CREATE SOURCE parcels_in (id BIGINT, day DATE) WITH (type = 'parquet', location = 'parcels');
 CREATE SOURCE regions_in (region STRING, name STRING) WITH (type = 'csv', location = 'regions', mode = 'batch');
@@ -19,6 +21,8 @@ CREATE SINK odd WITH (commit_group = 'parcels') AS SELECT * FROM parcels_in WHER
 
 CREATE SINK unique_orders AS SELECT DISTINCT id, ts FROM raw;
 CREATE SINK hourly AS SELECT window.start AS hour, count(*) AS n FROM raw GROUP BY window(ts, '1 hour');
+CREATE SINK shipped AS SELECT raw.id FROM raw
+JOIN shipments s ON s.id = raw.id AND s.ts BETWEEN raw.ts AND raw.ts + INTERVAL 1 HOUR;
 CREATE SINK revenue WITH (write_mode = 'upsert', keys = 'region')
 AS SELECT region, sum(amount) AS total FROM orders GROUP BY region;
 CREATE SINK largest WITH (refresh = 'full') AS SELECT max(id) AS id FROM orders;

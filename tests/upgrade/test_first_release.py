@@ -63,6 +63,7 @@ def land(folder, n):
     bad = {"id": f"bad {n}"}
     texts = {
         f"orders/{n}.json": map(json.dumps, [*ORDERS[n], bad]),
+        f"shipments/{n}.json": [json.dumps({"id": ORDERS[n][0]["id"], "ts": order(n, 30)["ts"]})],
         f"visits/{n}.csv": ["id,page", f"{n},home"],
         f"postgres/{n}.json": (json.dumps(from_postgres(*change)) for change in CHANGES[n]),
         f"mysql/{n}.json": (json.dumps(from_mysql(*change)) for change in CHANGES[n]),
@@ -92,7 +93,7 @@ def run_first_release(folder, scratch):
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(str(scratch / "src"))
     assert done.stdout.count("died at stream.batch_begun") == 5
-    assert done.stdout.count("died at stream.batch_committed") == 9
+    assert done.stdout.count("died at stream.batch_committed") == 10
 
 
 def cli(folder, *arguments):
@@ -135,6 +136,7 @@ def test_a_lake_of_the_first_release_is_carried_on_with_no_row_lost_or_doubled(s
     assert rows("odd", "id") == [(1,), (3,), (5,)]
 
     assert rows("unique_orders", "id") == sorted(set(ids))
+    assert rows("shipped", "id") == [(0,), (58,), (58,), (159,), (159,)]
     assert rows("hourly", "hour, n") == [(START, 4), (START + timedelta(hours=1), 3)]
     totals = Counter()
     for each in orders:
