@@ -61,7 +61,7 @@ class Relations(ABC):
         if name not in self._known:
             node = self.graph.nodes[name]
             if isinstance(node, Sink):
-                self._known[name] = self._table(node)
+                self._known[name] = self._sink(node)
             elif isinstance(node, RecordSource | TableSource):
                 with pointing_at_options(node.written, node.place):
                     self._known[name] = self._with_watermark(self._source(node), node)
@@ -80,6 +80,9 @@ class Relations(ABC):
         ):
             return self.result(node, given)
         return self.relation(name)
+
+    def _sink(self, sink: Sink) -> DataFrame:
+        return self._table(sink)
 
     def _source(self, source: RecordSource | TableSource) -> DataFrame:
         if isinstance(source, RecordSource):
@@ -146,6 +149,10 @@ class Streams(Relations):
             return plain
         self._known = {name: known for name, known in self._known.items() if not known.isStreaming}
         return rows()
+
+    def _sink(self, sink: Sink) -> DataFrame:
+        rows = self._table(sink)
+        return hide_events(rows) if rows.isStreaming else rows
 
     def _source(self, source: RecordSource | TableSource) -> DataFrame:
         if source.name not in self._sources:
