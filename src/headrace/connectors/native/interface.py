@@ -111,6 +111,9 @@ class FormatTable(ABC):
     def version_at(self, millis: int) -> int:
         """Return the version that was current at an instant, or raise VersionNotFoundError."""
 
+    def check_in_order(self) -> None:  # noqa: B027
+        """Refuse to be followed to the newest version, if commits that are still to come would sort before it."""
+
     @abstractmethod
     def advance(self, after: int, until: int, options: NativeSourceOptions) -> int:
         """Return where a batch that starts after one version ends: `until`, or some version on the way.

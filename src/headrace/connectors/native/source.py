@@ -82,6 +82,8 @@ class Reading:
     def newest(self) -> int:
         head = existing(self._table)
         self._check_table(head.id)
+        if not self._options.bounded:
+            self._table.check_in_order()
         if self._options.on_new_column == "stop":
             check_no_new_column(self.schema, head.schema, self._table.name)
         return head.version
