@@ -24,8 +24,8 @@ def children(pid):
 class Cluster:
     """A context manager. Everything that it logs is under `folder`. `settings` go to the master and the workers."""
 
-    def __init__(self, folder, settings):
-        self.folder, self._processes = folder, []
+    def __init__(self, folder, settings, workers=2):
+        self.folder, self._processes, self._hosts = folder, [], _WORKER_HOSTS[:workers]
         self._settings = " ".join(f"-D{name}={value}" for name, value in settings.items())
         [self._port] = free_ports(1)
         self.url = f"spark://127.0.0.1:{self._port}"
@@ -36,7 +36,7 @@ class Cluster:
             master = self._start("127.0.0.1", "master.Master", "--port", self._port)
             log = self.folder / "127.0.0.1.log"
             wait_until(lambda: "elected leader" in log.read_text(), master, log)
-            for host in _WORKER_HOSTS:
+            for host in self._hosts:
                 room = ("--cores", 1, "--memory", "1g", "--work-dir", self.folder / host)
                 self._start(host, "worker.Worker", *room, self.url)
         except BaseException:

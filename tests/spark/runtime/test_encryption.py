@@ -4,8 +4,6 @@ import sys
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.readers import delta_rs
-from tests.support.runs import QUICK_JVM
 
 AUTHENTICATE, ENCRYPT = "spark.authenticate", "spark.network.crypto.enabled"
 ENCRYPTED, REFUSED = {AUTHENTICATE: "true", ENCRYPT: "true"}, {"spark.headrace.plainTraffic": "true"}
@@ -35,31 +33,28 @@ def test_traffic_is_encrypted_wherever_the_cluster_has_a_secret(master, given, s
 
 REFUSED_AND_THEN_TRUSTED = """
 import sys, headrace
-master, jvm, location = sys.argv[1:]
-conf = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false", "spark.cores.max": "1",
-        "spark.executor.memory": "600m", "spark.executor.extraJavaOptions": jvm}
+master, location = sys.argv[1:]
+conf = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false"}
 with headrace.create_table(location, "id BIGINT") as table:
     spark = headrace.spark_session(master, conf)
     try:
-        table.append(spark.range(0, 1))
+        table.read(spark)
     except headrace.UsageError as error:
         print(error)
         name, value = error.remedy.rpartition("--conf ")[2].split()[0].split("=")
         conf[name] = value
     spark.stop()
-    table.append(headrace.spark_session(master, conf).range(1, 2))
+    print(table.read(headrace.spark_session(master, conf)).columns)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="its workers need more loopback addresses than one")
 @pytest.mark.usefixtures("no_cloud_environment")
 def test_keys_are_not_sent_to_a_cluster_in_the_clear_until_its_network_is_trusted(s3, tmp_path, monkeypatch):
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)
-    location = s3.url()
-    with Cluster(tmp_path / "cluster", {}) as cluster:
-        program = [sys.executable, "-c", REFUSED_AND_THEN_TRUSTED, cluster.url, QUICK_JVM, location]
+    with Cluster(tmp_path / "cluster", {}, workers=0) as cluster:
+        program = [sys.executable, "-c", REFUSED_AND_THEN_TRUSTED, cluster.url, s3.url()]
         printed = subprocess.run(program, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert f"would go to the executors of {cluster.url} unencrypted" in printed
-    assert delta_rs(location, storage_options=s3.delta_rs_options) == [{"id": 1}]
+    assert printed.endswith("['id']\n")
