@@ -24,9 +24,10 @@ from tests.support.ports import free_ports
 from tests.support.runs import Run
 
 RAW = (
-    "CREATE SOURCE raw (id INT, v STRING, ts TIMESTAMP, _op STRING, _seq INT) "
+    "CREATE SOURCE raw (id INT, v STRING, ts TIMESTAMP) "
     "WITH (type = 'json', location = 'in', max_files_per_trigger = 1);"
 )
+CHANGES = RAW.replace("TIMESTAMP", "TIMESTAMP, _op STRING, _seq INT")
 
 
 @pytest.fixture
@@ -36,7 +37,8 @@ def case(spark, tmp_path):
 
 def sink(query, options="", name="t"):
     where = f"type = 'iceberg', warehouse = 'warehouse', table_name = '{name}'"
-    return f"{RAW} CREATE SINK {name} WITH ({', '.join(filter(None, [where, options]))}) AS {query};"
+    source = CHANGES if "_op" in query else RAW
+    return f"{source} CREATE SINK {name} WITH ({', '.join(filter(None, [where, options]))}) AS {query};"
 
 
 def crash(name):
