@@ -11,6 +11,7 @@ import msgspec
 
 from headrace.errors import CheckpointError, HeadraceError, VersionNotFoundError
 from headrace.log.changes import CommitReader
+from headrace.log.file_times import in_commit_order
 from headrace.log.pieces import Piece, pieces_of
 from headrace.log.repairs import DroppedFiles
 from headrace.log.snapshot import Snapshot
@@ -112,12 +113,13 @@ class Cursor:
             ]
             return
         self._listed = None
-        for version, pieces in self._commits.read(
-            start.version, end.version if end.index else end.version - 1
-        ):
-            yield from pieces[
+        commits = self._commits.read(start.version, end.version if end.index else end.version - 1)
+        yield from in_commit_order(
+            pieces[
                 start.index if version == start.version else 0 : end.index if version == end.version else None
             ]
+            for version, pieces in commits
+        )
 
     def _check(self, position: Position, head: Snapshot) -> None:
         if not position.table == head.metadata.id == self._pinned.metadata.id:
