@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from deltalake import write_deltalake
 from pyroaring import BitMap64
@@ -59,6 +61,30 @@ def test_only_named_files_go_and_never_a_sound_one(new_table, published):
     assert named.exists()
     assert [file.path for file in table.repair().files] == [other.name]
     assert ids(delta_rs(published(table))) == ids(iceberg_rows(table)) == [0, 100]
+
+
+def test_a_sound_file_that_arrow_cannot_hold_is_kept(tmp_path):
+    table = headrace.create_table(tmp_path / "t", "kind STRING")
+    # As from pandas' categories: together, these are more than their index type can number.
+    category = pa.dictionary(pa.int8(), pa.string())
+    chunks = [pa.array([f"{part} {n}" for n in range(100)], category) for part in range(3)]
+    pq.write_table(pa.table({"kind": pa.chunked_array(chunks)}), path := tmp_path / "t/kinds.parquet")
+    table.commit([headrace.AddFile(path=path.name, size=path.stat().st_size)])
+    assert len(set(duckdb.read_parquet(str(path)).fetchall())) == 300
+    assert table.repair().files == []
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_file_of_another_size_that_reads_in_full_is_dropped_only_by_force(new_table, published, named):
+    table = filled(new_table("id BIGINT"), 2)
+    path = path_of(table, 1)
+    pq.write_table(pq.read_table(path), path, write_statistics=False)
+    with pytest.raises(CorruptTableError, match=r"reads in full.*--force.*append its rows"):
+        table.repair([path.name] if named else [])
+    assert table.latest_version() == 2
+    table.repair(force=True)
+    table.append(pq.read_table(path))
+    assert ids(delta_rs(published(table))) == [0, 1, 100, 101]
 
 
 def test_a_file_whose_deletion_vector_is_lost_goes_and_no_deleted_row_comes_back(new_table, published):

@@ -24,9 +24,13 @@ from headrace.storage.records import Record, decode_record
 from headrace.storage.store import MissingFileError, Store
 
 MISSING = "it is missing"
+WHOLE = "though it reads in full"
+"""Ends the problem of a file that is sound, and not the one that the log describes."""
 
 _SUSPECTS, _MOST_SUSPECTS = "_headrace/suspects.json", 1000
 _READERS, _CHUNK, _BUFFER = 8, 256, 2**20
+# Arrow's own limits on a footer are lower than other readers'.
+_THRIFT_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -82,25 +86,32 @@ def _problem(store: Store, file: AddFile, pages: bool) -> str | None:
     found = store.stat(path)
     if found is None:
         return MISSING
-    if found.size != file.size:
-        return wrong_size(found.size, file.size)
+    resized = wrong_size(found.size, file.size) if found.size != file.size else None
+    if resized and not (pages and found.size):
+        return resized
     try:
         Piece.of(file).marked_rows(store)
         with store.open(path) as stream:
-            return _parquet_problem(_Witness(stream), pages)
+            problem = _parquet_problem(_Witness(stream), pages)
     except CorruptTableError as error:
         return error.problem
     except MissingFileError:
         return MISSING
+    return f"{resized}, {WHOLE}" if resized and not problem else resized or problem
 
 
 def _parquet_problem(stream: "_Witness", pages: bool) -> str | None:
     try:
         parquet = pq.ParquetFile(
-            stream, pre_buffer=False, buffer_size=_BUFFER, page_checksum_verification=True
+            stream,
+            pre_buffer=False,
+            buffer_size=_BUFFER,
+            page_checksum_verification=True,
+            thrift_string_size_limit=_THRIFT_LIMIT,
         )
-        for _ in parquet.iter_batches(8192, use_threads=False) if pages else ():
-            pass
+        if pages:
+            # Decoded, and not made into Arrow's arrays: those cannot hold every sound file.
+            parquet.scan_contents(batch_size=8192)
     except (pa.ArrowException, OSError) as error:
         if stream.failure:
             raise stream.failure from None

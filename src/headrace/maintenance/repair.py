@@ -21,7 +21,7 @@ from headrace.log.interface import Log
 from headrace.log.repairs import REPAIR, repair_txn
 from headrace.log.snapshot import Snapshot
 from headrace.maintenance.access import check_can_maintain
-from headrace.maintenance.damage import MISSING, DamagedFile, problems, side_files
+from headrace.maintenance.damage import MISSING, WHOLE, DamagedFile, problems, side_files
 from headrace.maintenance.tasks import OnProgress
 from headrace.mirror.importing import Import, ImportOptions
 from headrace.operations.companions import DeletesListing, listed_deletes
@@ -76,6 +76,12 @@ def repair(
         ]
         if dry_run or not lost:
             return RepairReport(listed, total, None)
+        for whole in (file for file in listed if file.problem.endswith(WHOLE) and not force):
+            raise CorruptTableError(
+                f"{log.name} was left as it is: {whole.path} is not lost: {whole.problem}",
+                "Put back the file that was committed. Or else add --force (force=True in Python), which drops "
+                "this one from the table, and then append its rows anew.",
+            )
         if not (force or paths) and (doubt := doubt_of_loss(log.store, listed, total - len(sides))):
             raise CorruptTableError(
                 f"{log.name} was left as it is: {doubt}",
