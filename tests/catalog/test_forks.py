@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from deltalake import write_deltalake
 
 import headrace
 from headrace.catalog import sql_log
@@ -151,6 +152,26 @@ def test_an_empty_mount_point_is_not_the_tables_folder(lake):
     with pytest.raises(headrace.CorruptTableError, match="has gone from"):
         table.append(ids(2))
     assert table.latest_version() == 1
+
+
+@pytest.mark.parametrize("theirs", [1, 2, 3])
+def test_another_table_in_the_place_of_the_folder_is_not_written_to(running, tmp_path, monkeypatch, theirs):
+    monkeypatch.setattr(sql_log, "_TRUSTED_FOR", 0.0)
+    table = running.table("t")
+    moved = Path(table.location).rename(tmp_path / "moved")
+    for _ in range(theirs):
+        write_deltalake(table.location, ids(-1), mode="append")
+    if theirs == 2:
+        # That log ends just where ours did, so it takes the mirror to tell them apart.
+        table.commit([headrace.Txn(app_id="job", version=1)])
+        running.mirrors.sync()
+    with pytest.raises(headrace.CorruptTableError, match="holds another table now"):
+        table.append(ids(1))
+    Path(table.location).rename(tmp_path / "theirs")
+    moved.rename(table.location)
+    table.append(ids(2))
+    running.mirrors.sync()
+    assert (delta_rs_ids(table.location), delta_rs_ids(tmp_path / "theirs")) == ([0, 2], [-1] * theirs)
 
 
 def test_a_folder_that_has_lost_only_its_delta_log_gets_it_back(lake):

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from headrace.catalog import tables, versions
 from headrace.catalog.database import Database
 from headrace.catalog.tables import State, TableRow
-from headrace.errors import CorruptTableError
+from headrace.errors import CorruptTableError, TableNotFoundError, UnsupportedFeatureError
 from headrace.log.checkpoint_files import Checkpoint
 from headrace.log.file_log import FileLog, commit_path
 from headrace.log.interface import Commit
@@ -33,13 +33,15 @@ def check_folder(database: Database, store: Store, row: TableRow) -> None:
     """Refuse a folder that has gone, or whose `_delta_log` has commits that the catalog lacks."""
     if row.state != State.MANAGED:
         return
-    published = _published(database, row)
+    published, failures = _mirror(database, row)
     last = row.version if published < 0 else min(published, row.version)
     # Listing a long log is slow, so it is done only when the log does not plainly end where the mirror left it.
     ends_there = store.stat(commit_path(last)) is not None
     if not ends_there:
         check_not_gone(database, store, row)
     goes_on = not ends_there or any(store.stat(commit_path(version + 1)) for version in {last, row.version})
+    if goes_on or failures:
+        _check_not_replaced(database, store, row)
     if goes_on and not database.is_standby:
         check_not_forked(database, store, row, since=last + 1)
 
@@ -51,13 +53,26 @@ def check_not_gone(database: Database, store: Store, row: TableRow) -> None:
     """
     if row.state != State.MANAGED or _has_log(store) or _published(database, row) < 0:
         return
-    sql = """SELECT path FROM dl_add_files WHERE file_id = (
-                 SELECT min(file_id) FROM dl_add_files WHERE table_id = :table AND end_version IS NULL)"""
-    if not any(store.stat(unquote(path)) for (path,) in database.rows(sql, table=row.table_id)):
+    if not _has_oldest_file(database, store, row):
         raise MissingFolderError(
             f"the folder of {row.name} has gone from {store.location}",
             "Mount it or move it back, in place of anything that is there now. If its rows are lost for good, "
             f"run `headrace mirror verify --repair {row.name}` and then `headrace repair {row.name} --force`.",
+        )
+
+
+def _check_not_replaced(database: Database, store: Store, row: TableRow) -> None:
+    """Refuse a folder in which another table has been made since this one's went."""
+    if _has_oldest_file(database, store, row):
+        return
+    try:
+        found = FileLog(store).snapshot().metadata.id
+    except (CorruptTableError, TableNotFoundError, UnsupportedFeatureError):
+        return
+    if found != row.delta_id:
+        raise MissingFolderError(
+            f"the folder of {row.name} has gone from {store.location}, which holds another table now",
+            "Move that table away, and then mount the folder or move it back.",
         )
 
 
@@ -82,9 +97,20 @@ def _has_log(store: Store) -> bool:
     return bool(store.stat(LOG_FOLDER) if store.is_local else next(store.walk(LOG_FOLDER), None))
 
 
+def _has_oldest_file(database: Database, store: Store, row: TableRow) -> bool:
+    sql = """SELECT path FROM dl_add_files WHERE file_id = (
+                 SELECT min(file_id) FROM dl_add_files WHERE table_id = :table AND end_version IS NULL)"""
+    return any(store.stat(unquote(path)) for (path,) in database.rows(sql, table=row.table_id))
+
+
 def _published(database: Database, row: TableRow) -> int:
-    sql = "SELECT version FROM dl_mirror_status WHERE table_id = :table AND target = 'delta'"
-    return next((version for (version,) in database.rows(sql, table=row.table_id)), -1)
+    return _mirror(database, row)[0]
+
+
+def _mirror(database: Database, row: TableRow) -> tuple[int, int]:
+    """Return the last version that the Delta mirror has published, and how often it has failed since."""
+    sql = "SELECT version, failures FROM dl_mirror_status WHERE table_id = :table AND target = 'delta'"
+    return next(((version, failures) for version, failures in database.rows(sql, table=row.table_id)), (-1, 0))
 
 
 def check_not_forked(database: Database, store: Store, row: TableRow, since: int) -> None:
