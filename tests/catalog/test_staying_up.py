@@ -85,6 +85,11 @@ def test_a_commit_that_meets_a_standby_connects_anew_until_it_finds_the_primary(
     assert delta_rs_ids(table.location) == [1, 2]
 
 
+def test_a_setting_that_the_server_does_not_know_is_no_outage(postgres):
+    with pytest.raises(headrace.CatalogError, match="unrecognized configuration parameter"):
+        headrace.connect(f"{postgres.catalog_url()}&options=-cmistyped%3D1")
+
+
 def test_the_lock_of_a_silent_writer_lapses_before_other_commits_give_up(postgres, tmp_path):
     with headrace.connect(postgres.catalog_url(), tmp_path) as catalog:
         sql = "SELECT setting FROM pg_settings WHERE name = 'idle_in_transaction_session_timeout'"

@@ -1,6 +1,8 @@
 """The frame of a small HTTP server on loopback that stands in for a service."""
 
 import json
+import ssl
+import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,3 +34,14 @@ class JsonHandler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+def self_signed(server, folder):
+    """Have a server that has yet to start speak TLS, and return the file of its certificate."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    return certificate

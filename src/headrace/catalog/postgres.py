@@ -55,6 +55,7 @@ _REMEDIES = {
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|pg_hba\.conf|does not exist|no such (database|user)"
     r"|permission denied for database|not permitted to log in|certificate verify failed|does not support SSL"
+    r"|does not match host name|unrecognized configuration parameter|unsupported startup parameter"
 )
 
 

@@ -78,7 +78,8 @@ class Progress:
 
     def waiting(self, sinks: list[str], error: "HeadraceError", delay: float) -> None:
         self._waiting |= set(sinks)
-        line = f"{', '.join(sinks) or 'The run'}: waiting, next try in {delay:.0f} s: {error.problem}"
+        # With its remedy, since a mistyped address looks just like an outage.
+        line = f"{', '.join(sinks) or 'The run'}: waiting, next try in {delay:.0f} s: {error}"
         note(line, sinks=sinks, error=type(error).__name__, delay=delay)
 
     def resumed(self, sinks: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Calls to a service that answers in JSON. A brief outage is retried, and no error shows the login."""
 
+import ssl
 import urllib.error
 import urllib.request
 from dataclasses import dataclass, field
@@ -68,9 +69,15 @@ class RestService:
         try:
             status, content = self._exchange(path, None if body is None else msgspec.json.encode(body))
         except (OSError, HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            if isinstance(reason, ssl.SSLCertVerificationError):
+                raise OptionError(
+                    f"the certificate of {self.name} at {self.url} is not trusted: {reason.verify_message}",
+                    f"Correct {self.option}, or name its authority's certificate in SSL_CERT_FILE.",
+                    option=self.option,
+                ) from None
             raise UnavailableError(
-                f"cannot reach {self.name} at {self.url}: {getattr(error, 'reason', error)}",
-                f"Start it, or correct {self.option}.",
+                f"cannot reach {self.name} at {self.url}: {reason}", f"Start it, or correct {self.option}."
             ) from None
         except ValueError:
             raise OptionError(f"{self.url} is not a URL", "Correct it.", option=self.option) from None

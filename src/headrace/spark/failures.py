@@ -34,11 +34,12 @@ _DENIED = re.compile(r"AccessDeniedException: ((?:s3a|abfss?|gs)://\S+?):? ")
 _SIGNATURE = re.compile(r"\bsig=[^&\s,]+")
 # Hadoop's connectors and the clouds' clients, once their own retries have run out.
 _STORE_AWAY = re.compile(
-    r"Unable to execute HTTP request|Service: \w+, Status Code: (?:5\d\d|429)"
+    r"Unable to execute HTTP request|Service: \w+, Status Code: (?:50[0234]|429)"
     r"|s3a\.(?:AWS(?:Status500|ServiceThrottled|NoResponse|ApiCallTimeout)Exception|HttpChannelEOFException)"
     r"|InvalidAbfsRestOperationException|Operation failed: \"[^\"]*\", (?:5\d\d|429),"
     r"|(?:GoogleJson|Http)ResponseException: (?:5\d\d|429)"
 )
+_UNTRUSTED = re.compile(r"PKIX|SSLPeerUnverifiedException|CertificateException")
 _OR_DROP = "If it is a table's file and there is no backup, `headrace repair TABLE` drops it."
 _DATA_ERRORS = (
     "[CAST_",
@@ -105,7 +106,7 @@ def explain(error: BaseException) -> HeadraceError:
     if "OutOfMemoryError" in text:
         return SparkError("Spark ran out of memory", "Raise spark.driver.memory, or take smaller batches.")
     bad_data = next((m for m in reversed(messages) if m.startswith(_DATA_ERRORS)), None)
-    if not bad_data and _STORE_AWAY.search(text) and "PKIX" not in text:
+    if not bad_data and _STORE_AWAY.search(text) and not _UNTRUSTED.search(text):
         return StorageUnavailableError(
             f"Spark cannot reach the store: {cause}", "Check the network, and try again."
         )

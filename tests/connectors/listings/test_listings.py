@@ -9,7 +9,7 @@ import headrace
 from headrace.connectors.listings.glue import GlueService
 from headrace.connectors.listings.listing import ListedAddress
 from headrace.connectors.listings.options import ListingOptions
-from headrace.errors import OptionError
+from headrace.errors import CatalogError, OptionError, UnavailableError
 from headrace.log.address import PathAddress
 from headrace.monitor import outline
 from headrace.pipeline.document import PipelineError
@@ -17,6 +17,7 @@ from headrace.pipeline.pipeline import Pipeline
 from tests.pipeline.conftest import Project
 from tests.support.iceberg import moto_server
 from tests.support.readers import delta_rs
+from tests.support.stand_ins import JsonHandler, StandIn, self_signed
 from tests.support.unity import TOKEN, Unity
 
 KEYS = {"aws_region": "us-east-1", "aws_access_key_id": "test", "aws_secret_access_key": "s3cret-of-glue"}
@@ -144,6 +145,42 @@ def test_unity_gets_each_column_in_full_despite_a_brief_outage(unity, tmp_path):
     assert [column["type_name"] for column in (n, d, *others)] == ["INT", "DECIMAL", "TIMESTAMP_NTZ", "ARRAY"]
     assert (n["partition_index"], d["type_precision"], d["type_scale"]) == (0, 9, 2)
     assert json.loads(n["type_json"]) == {"name": "n", "type": "integer", "nullable": False, "metadata": {}}
+
+
+def test_a_certificate_that_is_not_trusted_is_no_outage(tmp_path, monkeypatch):
+    table = headrace.create_table(tmp_path / "t", "id INT")
+    server = Unity()
+    certificate = self_signed(server, tmp_path)
+    with server:
+        unity = UnityCase(server)
+        unity.options["catalog_uri"] = server.url.replace("http", "https")
+        with pytest.raises(OptionError, match=r"is not trusted.*SSL_CERT_FILE"):
+            register(unity, table)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        register(unity, table)
+    assert list(server.tables) == ["main.sales.orders"]
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "raised"),
+    [
+        (500, "InternalServiceException", UnavailableError),
+        (400, "ThrottlingException", UnavailableError),
+        (400, "InvalidInputException", CatalogError),
+    ],
+)
+def test_only_a_passing_failure_of_glue_is_an_outage(monkeypatch, status, code, raised):
+    class Failing(JsonHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.answer(status, {"__type": code})
+
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with StandIn(Failing) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        listing = ListingOptions(catalog_type="glue", catalog_uri=url, namespace="sales").listing("t", KEYS)
+        with pytest.raises(raised, match=code):
+            listing.entry()
 
 
 def test_a_name_that_another_writer_took_meanwhile_is_refused(outside, tmp_path):

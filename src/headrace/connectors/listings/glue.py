@@ -22,6 +22,7 @@ _ARN = re.compile(r"arn:aws[a-z-]*:glue:(?P<region>[a-z0-9-]+):(?P<account>\d{12
 _PROVIDER = "spark.sql.sources.provider"
 _KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 _REFUSALS = ("AccessDenied", "UnrecognizedClient", "InvalidSignature", "ExpiredToken")
+_PASSING = ("Throttling", "InternalService", "OperationTimeout")
 
 
 @dataclass(frozen=True)
@@ -130,10 +131,17 @@ class GlueListing(Listing):
         except exceptions.ClientError as error:
             # The service's own message can quote the request's signature and token.
             code = error.response["Error"].get("Code", "")
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            if code.startswith(_PASSING) or status == 429 or status >= 500:
+                raise UnavailableError(
+                    f"Glue failed {error.operation_name} for {self}: {code}", "Try again later."
+                ) from None
             remedy = keys if code.startswith(_REFUSALS) else "Check catalog_uri, namespace and table_name."
             raise CatalogError(f"Glue refused {error.operation_name} for {self}: {code}", remedy) from None
         except exceptions.BotoCoreError as error:
-            raise UnavailableError(f"cannot use Glue: {error}", "Check catalog_uri and aws_region.") from None
+            is_away = isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
+            kind = UnavailableError if is_away and "CERTIFICATE_VERIFY" not in str(error) else CatalogError
+            raise kind(f"cannot use Glue: {error}", "Check catalog_uri and aws_region.") from None
         except HeadraceError:
             raise
         except ValueError as error:
