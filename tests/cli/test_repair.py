@@ -145,6 +145,8 @@ def test_a_table_that_is_younger_than_the_catalogs_backup_is_failing_until_it_is
         table = filled(catalog.create_table("t", "id BIGINT"), 1)
         catalog.create_table("dropped", "id BIGINT")
         catalog.drop_table("dropped")
+        filled(catalog.create_table("forced", "id BIGINT"), 1)
+        catalog.drop_table("forced", force=True)
     copy_catalog("backup.db", "lake/catalog.db")
     verdicts, said = health(cli, exits=1)
     assert verdicts == ["failing"]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from headrace.api.arguments import open_or_create
 from headrace.api.table import Table
 from headrace.api.transaction import Transaction
-from headrace.catalog import migrations, tables
+from headrace.catalog import forks, migrations, tables
 from headrace.catalog.address import CatalogAddress
 from headrace.catalog.database import Database
 from headrace.catalog.engines import open_database
@@ -193,6 +193,8 @@ class Catalog:
                 self.mirrors.drain(log)
             except Exception as error:
                 logger.warning("%s is dropped without its unpublished commits: %s", log.name, error)
+            if (row := log.stored_row()).state == State.MANAGED:
+                forks.note_dropped(log.store, row)
         elif log.stored_row().state in (State.MANAGED, State.RELEASING):
             try:
                 handover.release(log, self.mirrors)

@@ -5,12 +5,13 @@ commit of Headrace's that the catalog lacks. Somebody was told that it landed, a
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from urllib.parse import unquote
 
 from headrace.catalog import tables, versions
 from headrace.catalog.database import Database
 from headrace.catalog.tables import State, TableRow
-from headrace.errors import CorruptTableError, TableNotFoundError, UnsupportedFeatureError
+from headrace.errors import CorruptTableError, StorageError, TableNotFoundError, UnsupportedFeatureError
 from headrace.log.checkpoint_files import Checkpoint
 from headrace.log.file_log import FileLog, commit_path
 from headrace.log.interface import Commit
@@ -18,7 +19,10 @@ from headrace.log.listing import list_log
 from headrace.protocol.actions import Metadata
 from headrace.protocol.commits import LOG_FOLDER, parse_commit
 from headrace.storage.locations import open_store
+from headrace.storage.records import Record, decode_record
 from headrace.storage.store import MissingFileError, Store
+
+_DROPPED = "_headrace/dropped.json"
 
 
 class CatalogBehindError(CorruptTableError):
@@ -27,6 +31,24 @@ class CatalogBehindError(CorruptTableError):
 
 class MissingFolderError(CorruptTableError):
     """A catalog table's folder was moved, deleted or unmounted."""
+
+
+class _Dropped(Record, frozen=True, kw_only=True):
+    version: int
+
+
+def note_dropped(store: Store, row: TableRow) -> None:
+    """Say in a folder that stays fenced that its catalog has let it go, and not lost it."""
+    with suppress(StorageError):
+        if _has_log(store):
+            store.write(_DROPPED, _Dropped(version=row.version).to_json().encode())
+
+
+def was_dropped(store: Store, version: int) -> bool:
+    """Say whether a folder's table was dropped by force, and has not been taken in and written to since."""
+    with suppress(MissingFileError):
+        return version <= decode_record(store.read(_DROPPED), _Dropped, store.locate(_DROPPED)).version
+    return False
 
 
 def check_folder(database: Database, store: Store, row: TableRow) -> None:

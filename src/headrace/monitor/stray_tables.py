@@ -1,11 +1,11 @@
 """Folders of the warehouse that say they are a catalog's tables, and that it does not know.
 
-They were created after the backup from which the catalog was restored, or were dropped by force.
+They were created after the backup from which the catalog was restored.
 """
 
 from contextlib import suppress
 
-from headrace.catalog import tables
+from headrace.catalog import forks, tables
 from headrace.catalog.database import Database
 from headrace.errors import HeadraceError, StorageError
 from headrace.log.file_log import FileLog
@@ -36,8 +36,8 @@ class StrayTables:
                 owner = MANAGED in listed_features(head.protocol) and head.metadata.configuration.get(
                     CATALOG_ID
                 )
-                if owner == database.catalog_id:
-                    found.append(store.location)
-                else:
+                if owner != database.catalog_id:
                     self._others.add((database.catalog_id, store.location))
+                elif not forks.was_dropped(store, head.version):
+                    found.append(store.location)
         return found
