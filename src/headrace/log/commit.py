@@ -20,6 +20,7 @@ from headrace.errors import CommitUnknownError, ConflictError, UnavailableError
 from headrace.failpoints import failpoint
 from headrace.log.change import ROW_DOMAINS, Change
 from headrace.log.conflicts import check_conflicts
+from headrace.log.file_times import dated_after
 from headrace.log.interface import Commit, Log, Outcome
 from headrace.log.leases import check_written
 from headrace.log.provenance import provenance_of
@@ -209,6 +210,7 @@ def _next(change: Change, head: Snapshot) -> Commit | None:
     check_conflicts(change, head)
     actions = [*change.actions, *(change.identity.actions() if change.identity else ())]
     check_actions(actions, head, replaces_all=change.replaces_all)
+    actions = dated_after(head.millis, actions, change.written)
     if change.replaces_all:
         named = {file_key(a) for a in actions if isinstance(a, AddFile | RemoveFile)}
         actions += [add.removed() for add in add_actions(head.files()) if file_key(add) not in named]
