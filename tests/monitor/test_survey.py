@@ -1,3 +1,4 @@
+import threading
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from unittest import mock
@@ -10,11 +11,12 @@ import headrace
 from headrace.catalog.urls import parse_catalog_url
 from headrace.log import consumers
 from headrace.mirror.service import Mirrors
-from headrace.monitor import health
+from headrace.monitor import health, survey
 from headrace.monitor.lake import Lake
 from headrace.monitor.sizes import measure
 from headrace.monitor.survey import Surveyor
 from headrace.protocol.deletion_vectors import encode_vectors, vector_path
+from headrace.storage.local import LocalStore
 from tests.support.watched import commit_files, files, lake_at, running
 
 UNMIRRORED = {"delta.enableDeletionVectors": "true"}
@@ -112,6 +114,31 @@ def test_path_tables_come_from_pipelines_and_a_damaged_one_hides_no_other(tmp_pa
         (f"{tmp_path}/given", "failing"),
         (f"{tmp_path}/sunk", "healthy"),
     ]
+
+
+def test_a_server_does_not_wait_for_the_check_of_a_large_table_and_shows_its_result_later(
+    tmp_path, monkeypatch
+):
+    table = headrace.create_table(tmp_path / "t", "id BIGINT")
+    table.commit([headrace.AddFile(path="missing.parquet", size=9)])
+    table.close()
+    listing, walk = threading.Event(), LocalStore.walk
+
+    def slow_walk(store, *arguments, **options):
+        if threading.current_thread().name == "headrace look":
+            listing.wait(30)
+        return walk(store, *arguments, **options)
+
+    monkeypatch.setattr(LocalStore, "walk", slow_walk)
+    monkeypatch.setattr(survey, "MANY_FILES", 1)
+    with closing(lake_at(tmp_path / "lake")) as lake:
+        surveyor, before = Surveyor(lake, 600), set(threading.enumerate())
+        assert surveyor.survey("t", table.snapshot(), None).verdict != "failing"
+        started = [each for each in set(threading.enumerate()) - before if each.name == "headrace look"]
+        listing.set()
+        for thread in started:
+            thread.join()
+        assert surveyor.survey("t", table.snapshot(), None).verdict == "failing"
 
 
 def test_an_empty_table_has_sizes_too(tmp_path):

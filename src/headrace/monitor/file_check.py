@@ -24,17 +24,16 @@ from headrace.storage.store import FileInfo
 
 # A look reads this many files and bytes. An object store keeps checksums of its own, so only footers are read there.
 _LOCAL_BUDGET, _REMOTE_BUDGET = (256, 32 * 2**20), (32, 0)
-# A look that takes over a second is followed by a rest of this many times its length.
+MANY_FILES = 10_000
+# A look at so many files, or one that takes over a second, is followed by a rest of this many times its length.
 _REST = 20
 _NOT_DATA = (LOG_FOLDER, "_iceberg")
 _NOT_LISTED = re.compile(r"^/|^[a-zA-Z][\w+.-]*:/|(^|/)\.{0,2}/")
 
 
 class FileCheck:
-    """With `patience`, a look that takes more seconds goes on in the background, and the last result stands."""
-
-    def __init__(self, patience: float | None, *, every_footer: bool = False) -> None:
-        self._patience, self._every_footer = patience, every_footer
+    def __init__(self, *, every_footer: bool = False) -> None:
+        self._every_footer = every_footer
         self._call: SharedCall[None] = SharedCall(math.inf)
         self._sound: dict[int, bool] = {}
         """The files that were read, by a hash of what changes with them, and whether all their pages were."""
@@ -42,10 +41,11 @@ class FileCheck:
         self._found: dict[str, DamagedFile] = {}
         self._version, self._rested_at = -1, 0.0
 
-    def damaged(self, head: Snapshot) -> list[DamagedFile]:
+    def damaged(self, head: Snapshot, patience: float | None) -> list[DamagedFile]:
+        """A look that takes over `patience` seconds goes on in the background, and the last result stands."""
         if time.monotonic() >= self._rested_at:
             with suppress(TimeoutError):
-                self._call.result(lambda: self._look(head), self._patience)
+                self._call.result(lambda: self._look(head), patience)
         found = self._found
         if found and (latest := head.log.snapshot()).version != self._version:
             # Files may have been dropped since the look began, or compacted and vacuumed.
@@ -94,7 +94,7 @@ class FileCheck:
                 else:
                     sound[key] = pages
         self._sound, self._found, self._version = sound, found, head.version
-        if (took := time.monotonic() - started) > 1:
+        if (took := time.monotonic() - started) > 1 or len(files) >= MANY_FILES:
             self._rested_at = time.monotonic() + took * _REST
 
 

@@ -20,13 +20,12 @@ from headrace.maintenance.repair import doubt_of_loss
 from headrace.mirror import paths
 from headrace.mirror.status import MirrorStatus
 from headrace.monitor import health
-from headrace.monitor.file_check import FileCheck
+from headrace.monitor.file_check import MANY_FILES, FileCheck
 from headrace.monitor.lake import Lake, is_path
 from headrace.monitor.sizes import Sizes, measure
 
 # A table that keeps changing has its files listed for at most one part in this many of the time.
 _REST = 20
-_MANY_FILES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +54,7 @@ class Surveyor:
     """Remembers each table's sizes, so those of a large table that is being written can be seconds old.
 
     A server gives `patience`: the seconds for which it waits for the catalog's first answer, and half as
-    long for the check of a table's files.
+    long for the check of a small table's files. A page does not wait for that of a large one.
     """
 
     def __init__(self, lake: Lake, patience: float | None = None, *, every_footer: bool = False) -> None:
@@ -137,10 +136,10 @@ class Surveyor:
     def _damage(self, name: str, head: Snapshot, sizes: Sizes) -> Iterator[health.Finding]:
         store = head.log.store
         check = self._checks.setdefault(
-            (store.location, head.metadata.id),
-            FileCheck(self._patience and self._patience / 2, every_footer=self._every_footer),
+            (store.location, head.metadata.id), FileCheck(every_footer=self._every_footer)
         )
-        damaged = check.damaged(head)
+        patience = self._patience and (self._patience / 2 if sizes.files < MANY_FILES else 0)
+        damaged = check.damaged(head, patience)
         return health.judge_damage(name, damaged, doubt_of_loss(store, damaged, sizes.files))
 
     def _sizes(self, head: Snapshot) -> Sizes:
@@ -149,7 +148,7 @@ class Surveyor:
         if known and (known.version == version or started < known.good_until):
             return known.sizes
         sizes, ended = measure(head), time.monotonic()
-        rest = (ended - started) * _REST if sizes.files >= _MANY_FILES else 0
+        rest = (ended - started) * _REST if sizes.files >= MANY_FILES else 0
         self._measured[place] = _Measured(version, sizes, ended + rest)
         return sizes
 
