@@ -132,7 +132,9 @@ def _published(database: Database, row: TableRow) -> int:
 def _mirror(database: Database, row: TableRow) -> tuple[int, int]:
     """Return the last version that the Delta mirror has published, and how often it has failed since."""
     sql = "SELECT version, failures FROM dl_mirror_status WHERE table_id = :table AND target = 'delta'"
-    return next(((version, failures) for version, failures in database.rows(sql, table=row.table_id)), (-1, 0))
+    return next(
+        ((version, failures) for version, failures in database.rows(sql, table=row.table_id)), (-1, 0)
+    )
 
 
 def check_not_forked(database: Database, store: Store, row: TableRow, since: int) -> None:

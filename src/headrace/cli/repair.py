@@ -21,7 +21,9 @@ def repair(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and commit nothing.")] = False,
     force: Annotated[
         bool,
-        typer.Option("--force", help="Go on where a file was replaced, may be unmounted, or a catalog has forked."),
+        typer.Option(
+            "--force", help="Go on where a file was replaced, may be unmounted, or a catalog has forked."
+        ),
     ] = False,
 ) -> None:
     """Drop missing and damaged files from a table, in one commit. Their rows are lost.
