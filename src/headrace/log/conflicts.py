@@ -20,10 +20,10 @@ from headrace.protocol.actions import (
     Txn,
     file_key,
 )
-from headrace.protocol.features import CONSTRAINT_PREFIX
+from headrace.protocol.features import CONSTRAINT_PREFIX, FIELD_METADATA
 from headrace.protocol.files import add_actions, files_table
 from headrace.protocol.layout import layout_of
-from headrace.protocol.schema import COLUMN_ID, PHYSICAL_NAME
+from headrace.protocol.schema import COLUMN_ID, PHYSICAL_NAME, without_metadata
 
 _Key = tuple[str, str]
 
@@ -65,8 +65,9 @@ def still_fits(written_for: Metadata, current: Metadata) -> bool:
         return True
     old, new = layout_of(written_for), layout_of(current)
     added = new.schema.fields[len(old.schema.fields) :]
+    before, after = (without_metadata(layout.schema, _MENDABLE).fields for layout in (old, new))
     return (
-        new.schema.fields[: len(old.schema.fields)] == old.schema.fields
+        after[: len(before)] == before
         and all(field.nullable and field.metadata.keys() <= _HARMLESS for field in added)
         and (old.partition_columns, old.column_mapping) == (new.partition_columns, new.column_mapping)
         and all(
@@ -78,6 +79,8 @@ def still_fits(written_for: Metadata, current: Metadata) -> bool:
 
 
 _HARMLESS = {"comment", COLUMN_ID, PHYSICAL_NAME}
+# Any commit may drop this metadata of a feature that is off, and no file depends on it.
+_MENDABLE = tuple(key for name, keys in FIELD_METADATA.items() if name != "columnMapping" for key in keys)
 
 
 def _reasons(change: Change, base: Snapshot, head: Snapshot) -> Iterator[str]:
