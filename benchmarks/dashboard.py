@@ -14,6 +14,10 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
 
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 import headrace
 from benchmarks.catalog import SCHEMA, load, median, new_files, point
 from benchmarks.report import Figure
@@ -34,14 +38,14 @@ def run(folder: Path, quick: bool) -> list[Figure]:
     with running(home) as publisher:
         publisher.batch(batch("orders", 1000))
     path = str(folder / "path")
-    load(headrace.create_table(path, SCHEMA, partition_by="region"), files)
+    fill(headrace.create_table(path, SCHEMA, partition_by="region"), files)
     figures = []
     with PostgresServer() as server, chromium() as browser:
         urls = {"SQLite": f"sqlite:///{home}/catalog.db", "PostgreSQL": server.catalog_url()}
         for engine, url in urls.items():
             with headrace.connect(url, folder / engine) as catalog:
-                load(catalog.create_table("events", SCHEMA, partition_by="region"), files)
-                catalog.create_table("small", SCHEMA, partition_by="region").commit(files[:100])
+                fill(catalog.create_table("events", SCHEMA, partition_by="region"), files)
+                fill(catalog.create_table("small", SCHEMA, partition_by="region"), files[:100])
         page = browser.new_page()
         places = {engine: (url, "events", []) for engine, url in urls.items()}
         places["path table"] = (f"sqlite:///{folder}/none.db", path, [path])
@@ -55,6 +59,21 @@ def run(folder: Path, quick: bool) -> list[Figure]:
                 ]
                 figures.append(Figure(f"{place}: {name}", statistics.median(looks), "ms", at_most=1000))
     return [*figures, *commands(folder, home, point(files), repeats)]
+
+
+def fill(table: headrace.Table, files: list[headrace.AddFile]) -> None:
+    """A table that lacks its files is failing, so each name is a link to its partition's one real file."""
+    real: dict[Path, Path] = {}
+    sized = []
+    for file in files:
+        path = Path(table.location, file.path)
+        if real.setdefault(path.parent, path) == path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            pq.write_table(pa.table({"id": [0]}), path)
+        else:
+            path.hardlink_to(real[path.parent])
+        sized.append(msgspec.structs.replace(file, size=path.stat().st_size))
+    load(table, sized)
 
 
 def pages(home: Path, table: str, files: list[headrace.AddFile]) -> dict[str, tuple[str, str]]:
