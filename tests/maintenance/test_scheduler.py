@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
@@ -101,7 +102,7 @@ def test_closing_waits_for_the_running_task_and_finishing_runs_all_in_order():
 STOPPED_BY_SIGNALS = """
 import sys
 from datetime import timedelta
-from headrace.cli.signals import stop_on_signal
+from headrace.cli.signals import stop_on_signal, wait_until_stopped
 from headrace.maintenance.scheduler import Scheduler
 from headrace.maintenance.tasks import Task
 
@@ -113,7 +114,7 @@ with stop_on_signal(None) as stop:
     running = Scheduler([Task(kind="test", table="t", run=run, interval=timedelta(days=1), commits=1)])
     with running.batch():
         pass
-    stop.wait()
+    wait_until_stopped(stop)
     print("stopping", flush=True)
     running.close()
 """
@@ -123,7 +124,8 @@ with stop_on_signal(None) as stop:
 @pytest.mark.parametrize("signals", [1, 2])
 def test_a_signal_waits_for_the_task_and_a_second_abandons_it(signals):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", STOPPED_BY_SIGNALS], **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", STOPPED_BY_SIGNALS], **pipes) as process, ExitStack() as end:
+        end.callback(process.kill)
         assert process.stdout.readline() == "started\n"
         process.terminate()
         assert process.stdout.readline() == "stopping\n"

@@ -8,7 +8,7 @@ import typer
 from headrace.cli.home import Home
 from headrace.cli.listening import LOOPBACK, AllowHostOption, HostOption, TokenOption
 from headrace.cli.output import note
-from headrace.cli.signals import stop_on_signal
+from headrace.cli.signals import stop_on_signal, wait_until_stopped
 
 
 def serve(
@@ -36,4 +36,4 @@ def serve(
             following_other_writers(lake.open_to_other_writers),
         ):
             note(f"Serving at {url}\nPress Ctrl-C to stop.", url=url)
-            stop.wait()
+            wait_until_stopped(stop)

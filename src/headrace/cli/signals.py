@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM, for the commands that run until they are stopped."""
 
+import _thread
 import signal
 import threading
 from collections.abc import Iterator
@@ -19,9 +20,10 @@ def stop_on_signal(
     asked = stop or threading.Event()
 
     def ask(number: int, frame: object) -> None:
-        asked.set()
         for each in _STOP_SIGNALS:
             signal.signal(each, signal.SIG_DFL)
+        # This thread may have been interrupted inside `asked.wait`, holding the lock that `set` needs.
+        _thread.start_new_thread(asked.set, ())
         # The signal may have come in the middle of another write, or from a terminal that has closed.
         with suppress(RuntimeError, OSError):
             if saying:
@@ -33,3 +35,9 @@ def stop_on_signal(
     finally:
         for each, handler in before.items():
             signal.signal(each, handler)
+
+
+def wait_until_stopped(stop: threading.Event) -> None:
+    # A signal that comes just as a wait begins is handled only when that wait ends.
+    while not stop.wait(0.5):
+        pass
