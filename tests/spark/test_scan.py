@@ -1,4 +1,5 @@
 import functools
+import json
 import math
 import random
 from datetime import UTC, datetime, timedelta
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 
 import headrace
 from headrace.api.arguments import definition_from
 from headrace.protocol.arrow_types import to_arrow_schema
 from headrace.spark.failures import explained
 from headrace.spark.scan import read_latest
+from tests.support.logs import log_file
 from tests.support.readers import frame_rows
 from tests.support.tables import data_files
 
@@ -195,3 +198,22 @@ def test_char_columns_and_a_merge_that_changed_nothing_read_as_in_delta_spark(sp
     assert table.changes(spark, 1).count() == 1
     with pytest.raises(headrace.BadRecordError, match="the length of c"):
         table.append(spark.sql("SELECT 'abcde' AS c"))
+
+
+@pytest.mark.core
+def test_another_engines_collated_column_is_compared_by_its_collation(spark, tmp_path, lake):
+    write_deltalake(tmp_path / "t", pa.table({"code": ["ab", "cd"]}))
+    first = map(json.loads, log_file(tmp_path / "t", 0).read_text().splitlines())
+    metadata = next(action for action in first if "metaData" in action)
+    schema = json.loads(metadata["metaData"]["schemaString"])
+    schema["fields"][0]["metadata"] = {"__COLLATIONS": {"code": "spark.UTF8_LCASE"}}
+    metadata["metaData"]["schemaString"] = json.dumps(schema)
+    protocol = {"minReaderVersion": 1, "minWriterVersion": 7, "writerFeatures": ["collations"]}
+    log_file(tmp_path / "t", 1).write_text(f"{json.dumps(metadata)}\n{json.dumps({'protocol': protocol})}")
+    table = headrace.open_table(tmp_path / "t")
+    assert frame_rows(table.read(spark).where("code = 'AB'")) == [{"code": "ab"}]
+    copy = lake.create_table("copy", "code STRING")
+    copy.write_stream(
+        table.read_stream(spark).where("code = 'CD'"), tmp_path / "c", once=True
+    ).awaitTermination()
+    assert frame_rows(copy.read(spark)) == [{"code": "cd"}]

@@ -10,7 +10,12 @@ _COLLATIONS = "__COLLATIONS"
 def spark_schema(text: str) -> StructType:
     """Read Spark's schema JSON. A collated string becomes a type of its own, which no table can store."""
     schema = StructType.from_json(text)
-    return StructType(tuple(map(_collated, schema))) if _COLLATIONS in text else schema
+    return collated(schema) if _COLLATIONS in text else schema
+
+
+def collated(schema: StructType) -> StructType:
+    """Give the strings whose fields name a collation that type."""
+    return StructType(tuple(map(_collated, schema)))
 
 
 def _collated(field: Field) -> Field:

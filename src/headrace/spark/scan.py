@@ -26,6 +26,7 @@ from headrace.protocol.deletion_vectors import to_bitset
 from headrace.protocol.features import check_readable, listed_features
 from headrace.protocol.schema import TEXT_LENGTH, Field, StructType, map_fields, quote_name, without_void
 from headrace.spark import bridge
+from headrace.spark.collations import collated
 from headrace.spark.failures import carry, explained
 from headrace.spark.projection import reshaped
 from headrace.spark.pushdown import pushed_filter
@@ -40,6 +41,7 @@ FILE, ROW = "_headrace_file", "_headrace_row"
 _MARK_FIELDS = (Field("_headrace_marks", "binary"), Field("_headrace_keep", "boolean"))
 # A change file has the first of the feed's columns, so its constant needs another name.
 _CHANGE_FIELDS = (Field("_headrace_change", "string"), *CHANGE_FIELDS[1:])
+_COLLATING = {"collations", "collations-preview"}
 # Whatever the session says, a file that cannot be read is an error.
 _OPTIONS = {
     "ignoreMissingFiles": "false",
@@ -119,9 +121,10 @@ def read_pieces(
     stored = [f for f in readable if f.name not in {p.name for p in partitions}]
     constants = [*partitions, *(_MARK_FIELDS if marked else ()), *(_CHANGE_FIELDS if changes else ())]
     constants += [Field(FILE, "string")] if located else []
+    shown = collated(layout.schema) if _COLLATING & listed_features(snapshot.protocol) else layout.schema
     columns = [
         f"{reshaped(readable.find(old.name), old.type, new.type)} AS {quote_name(new.name)}"
-        for old, new in zip(physical, layout.schema, strict=True)
+        for old, new in zip(physical, shown, strict=True)
     ]
     if changes:
         stored.append(CHANGE_FIELDS[0])
@@ -148,7 +151,8 @@ def read_pieces(
         if marked:
             rows = rows.where(_KEPT)
         plain = [f.name for f in (*stored, *constants)] == layout.schema.names and readable == physical
-        return rows if plain and layout.column_mapping == "none" else rows.selectExpr(*columns)
+        plain = plain and layout.column_mapping == "none" and shown == layout.schema
+        return rows if plain else rows.selectExpr(*columns)
 
 
 def listed_relation(spark: SparkSession, request: Mapping[str, Any], lister: object) -> DataFrame:
