@@ -34,6 +34,9 @@ class WatermarkUse:
 def watermark_use(stream: DataFrame, *, complete: bool) -> WatermarkUse | None:
     """Return None if no step of the query drops rows or state by a watermark. No `complete` aggregate does."""
     plan = stream._jdf.queryExecution().analyzed()
+    if complete and plan.nodeName() == "Deduplicate":
+        # A complete SELECT DISTINCT runs as an aggregate.
+        plan = plan.child()
     if not any(
         is_event_time(key)
         for node, inputs in streaming_nodes(plan)

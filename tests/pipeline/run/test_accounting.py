@@ -95,6 +95,12 @@ def test_an_event_far_ahead_of_the_clock_is_rejected_and_moves_no_watermark(proj
     assert counts(second) == {("once", "raw"): (1001, 1), ("plain", "raw"): (1001, 0)}
 
 
+def test_a_complete_result_relies_on_no_watermark_and_takes_every_record(project):
+    project.land(event(1, "12:00"), ahead(2, days=3650))
+    project.run(source() + DISTINCT.replace("once", "once WITH (write_mode = 'overwrite')"))
+    assert (ids(project, "once"), rejected(project)) == ([1, 2], [])
+
+
 def test_a_replay_judges_event_times_by_the_clock_of_its_first_attempt(project):
     project.land(event(1, "12:00"))
     with armed("stream.batch_begun", crash), pytest.raises(HeadraceError, match="crashed"):
