@@ -22,7 +22,7 @@ from headrace.connectors.kafka.options import (
 from headrace.connectors.listings.options import ListingOptions
 from headrace.connectors.native.formats import NATIVE_TYPES, format_of, refuse_delta_options
 from headrace.connectors.native.interface import TableOptions
-from headrace.connectors.options import duration, one_of, option, option_fields, read_options, text
+from headrace.connectors.options import duration, flag, one_of, option, option_fields, read_options, text
 from headrace.errors import OptionError, UsageError, did_you_mean
 from headrace.pipeline.definitions import Option, SinkDefinition, SourceDefinition
 from headrace.pipeline.document import Place
@@ -60,6 +60,7 @@ class _SourceOptions:
     watermark_column: str | None = option(text, None)
     watermark_delay: timedelta | None = option(duration, None)
     watermark_max_ahead: timedelta | None = option(duration, None)
+    plain_rows: bool = option(flag, False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,7 @@ def read_source(definition: SourceDefinition) -> RecordSource | TableSource:
                 client=client_settings(client),
                 columns=definition.columns,
                 watermark=_watermark(common),
+                plain_rows=_plain_rows(common, written),
             )
         storage, own = _storage(written)
         if kind in FILE_OPTIONS:
@@ -114,6 +116,7 @@ def read_source(definition: SourceDefinition) -> RecordSource | TableSource:
                 options=replace(files, location=_resolve(files.location, place, storage)),
                 columns=definition.columns,
                 watermark=_watermark(common),
+                plain_rows=_plain_rows(common, written),
             )
         if kind == "delta":
             common, where, listed, options = _read(own, _SourceOptions, *_DELTA_SOURCE)
@@ -132,6 +135,7 @@ def read_source(definition: SourceDefinition) -> RecordSource | TableSource:
             options=options,
             columns=definition.columns,
             watermark=_watermark(common),
+            plain_rows=_plain_rows(common, written),
         )
 
 
@@ -280,6 +284,17 @@ def _with_schema_path(options: _Topics, place: Place) -> _Topics:
         return options
     folder = place.document.path.absolute().parent
     return replace(options, avro_schema=str(folder / Path(options.avro_schema).expanduser()))
+
+
+def _plain_rows(options: _SourceOptions, written: Mapping[str, Option]) -> bool:
+    if options.plain_rows and "envelope" in written:
+        raise OptionError(
+            "the records of an envelope are changes",
+            "Remove plain_rows.",
+            option="plain_rows",
+            in_value=False,
+        )
+    return options.plain_rows
 
 
 def _watermark(options: _SourceOptions) -> Watermark | None:

@@ -67,6 +67,7 @@ class FilesSource(_Configured):
     options: FileOptions
     columns: StructType | None
     watermark: Watermark | None
+    plain_rows: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,7 @@ class TopicSource(_Configured):
     client: Mapping[str, Secret]
     columns: StructType | None
     watermark: Watermark | None
+    plain_rows: bool = False
 
 
 RecordSource = FilesSource | TopicSource
@@ -89,6 +91,7 @@ class TableSource(_Configured):
     options: SourceOptions
     columns: StructType | None = None
     watermark: Watermark | None = None
+    plain_rows: bool = False
     declared: bool = True
 
     @property

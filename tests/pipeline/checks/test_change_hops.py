@@ -76,6 +76,20 @@ REFUSED = {
         + full(f"SELECT ({total('(SELECT 1 AS amount UNION ALL SELECT amount FROM audit)')}) AS n"),
         "without regard to _op",
     ),
+    "a sum that only leaves deletes out": (
+        EVENTS + gold("SELECT sum(if(_op <> 'd', amount, 0)) AS total FROM events"),
+        "an update taken for an insert",
+    ),
+    "a signed sum of events, which have no pre-images": (
+        EVENTS
+        + "CREATE SINK log AS SELECT amount, _op = 'd' AS gone FROM events;"
+        + full("SELECT sum(CASE WHEN gone THEN -amount ELSE amount END) AS total FROM log"),
+        "an update taken for an insert",
+    ),
+    "a sum of a feed that takes nothing back": (
+        FEED + gold("SELECT sum(amount) FILTER (WHERE _change_type <> 'update_preimage') AS total FROM feed"),
+        "an update taken for an insert",
+    ),
     "an upsert of renamed kinds": (
         FEED
         + gold("SELECT id, amount, _change_type AS kind FROM feed", "write_mode = 'upsert', keys = 'id'"),
@@ -100,6 +114,9 @@ def test_logs_of_changes_and_figures_about_them_are_allowed(project, orders):
         total(f"audit JOIN {last} USING (id, _seq) WHERE op <> 'd'"),
         "SELECT op, sum(amount) AS total FROM audit GROUP BY op",
         "SELECT id, count(op) AS changes FROM audit GROUP BY id",
+        "SELECT sum(if(op = 'c', amount, 0)) AS made, sum(amount) FILTER (WHERE op = 'd') AS lost FROM audit",
+        "SELECT id, sum(CASE op WHEN 'u' THEN 0 WHEN 'd' THEN -1 ELSE 1 END) AS n FROM audit GROUP BY id",
+        "SELECT count_if(op <> 'd') AS writes FROM audit",
         total("created"),
     ]
     plan = project.plan(
@@ -109,6 +126,7 @@ def test_logs_of_changes_and_figures_about_them_are_allowed(project, orders):
         + "CREATE SINK created AS SELECT id, amount FROM events WHERE _op NOT IN ('u', 'd');"
         + "CREATE SINK updates AS SELECT id, b.amount - a.amount AS rise FROM feed a JOIN feed b "
         "USING (id, _commit_version) WHERE a._change_type = 'update_preimage' AND b._change_type = 'update_postimage';"
+        + gold("SELECT window.start, count(*) AS n FROM feed GROUP BY window(_commit_timestamp, '1 hour')")
         + "".join(full(query, f"t{number}") for number, query in enumerate(queries))
     )
     assert plan.columns["updates"].names == ["id", "rise"]
@@ -134,6 +152,20 @@ def test_a_table_that_was_upserted_with_its_op_is_rows_once_that_is_heeded(proje
     project.lake.create_table("t", "amount BIGINT, _op STRING")
     assert "without regard to _op" in str(project.mistake(full(total("t"))))
     assert "gold" in project.plan(full(total("t WHERE _op <> 'd'"))).columns
+
+
+def test_a_column_that_is_merely_called_op_need_not_mean_changes(project):
+    project.lake.create_table("numbered", "amount BIGINT, _op INT")
+    project.lake.create_table("logins", "amount BIGINT, _op STRING")
+    text = "CREATE SOURCE s WITH (type = 'delta', table = 'logins');CREATE SINK a AS SELECT amount FROM s;"
+    assert "plain_rows = true" in project.mistake(text).remedy
+    text = text.replace("'logins'", "'logins', plain_rows = true") + gold(total("a"))
+    assert "other" in project.plan(text + full(total("numbered"), "other")).columns
+
+
+def test_another_file_does_not_take_a_flag_for_the_kind_of_change(project):
+    project.run(EVENTS + "CREATE SINK log AS SELECT amount, _op = 'd' AS gone FROM events")
+    assert "without regard to gone" in str(project.mistake(full(total("log WHERE gone = false"))))
 
 
 def test_an_iceberg_log_keeps_the_name_by_which_another_file_knows_it(project, orders, spark, tmp_path):
@@ -167,11 +199,15 @@ def test_an_update_in_hudi_is_not_appended_as_a_new_row_unasked(project, spark, 
     source = "CREATE SOURCE s WITH (type = 'hudi', location = 't');"
     silver = "CREATE SINK silver AS SELECT * FROM s;"
     upsert(100)
-    project.run(source + silver)
+    small = gold("SELECT id, amount FROM s WHERE amount <= 100", "write_mode = 'upsert', keys = 'id'")
+    project.run(source + silver + small)
     upsert(120)
+    with pytest.raises(HeadraceError, match="updates rows"):
+        project.run(source + small)
     with pytest.raises(HeadraceError, match=r"(?s)updates rows.*ignore_deletes"):
         project.run(source + silver)
     source = source.replace("'t'", "'t', ignore_deletes = true")
     project.run(source + silver)
     assert project.rows("silver") == [(1, 100), (1, 120)]
+    assert "delete_when" in project.mistake(source + small).remedy
     assert "the versions of silver's rows" in str(project.mistake(full(total("silver"))))

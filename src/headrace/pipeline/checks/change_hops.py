@@ -2,6 +2,7 @@
 
 A table or topic holds changes if it has a column `_op` or `_change_type`, or if a sink of this file writes
 changes to it. A Delta table also says so to other files, in a property, so its columns may have any name.
+A source's `plain_rows` says that such a column's name means nothing.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from headrace.protocol.layout import CHANGE_COLUMNS_PROPERTY
 from headrace.protocol.schema import StructType
 
 _REMOVALS = frozenset({"d", "delete", "update_preimage"})
-# The property's value where no column tells the changes apart.
+# The property's first entry, where no column is the kind itself.
 _NO_COLUMN = "*"
 
 Stored = Callable[[TableSource | Sink], tuple[StructType, Mapping[str, str]]]
@@ -51,7 +52,8 @@ class ChangeHops:
             is_stale = emptied and self._stored(sink)[1].get(CHANGE_COLUMNS_PROPERTY)
             return {CHANGE_COLUMNS_PROPERTY: ""} if is_stale else {}
         names = [name for c in found for name in (*sorted(c.exact), *sorted(c.telling))]
-        return {CHANGE_COLUMNS_PROPERTY: ",".join(dict.fromkeys(names)) or _NO_COLUMN}
+        first = [] if found[0].exact else [_NO_COLUMN]
+        return {CHANGE_COLUMNS_PROPERTY: ",".join(dict.fromkeys([*first, *names]))}
 
     def _result(self, reader: Reader) -> list[Changes]:
         if reader.name not in self._results:
@@ -83,7 +85,7 @@ class ChangeHops:
             if sink.topic.topic[0] in node.options.topic
         ]
         written = [changes for sink in producers for changes in self._result(sink)]
-        return written or _by_name(node.name, self._columns[node.name])
+        return written or _by_name(node, self._columns[node.name])
 
     def _in_table(self, node: TableSource | Sink) -> list[Changes]:
         if isinstance(node, Sink):
@@ -104,11 +106,12 @@ class ChangeHops:
             return feed + self._written(node)
         listed = properties.get(CHANGE_COLUMNS_PROPERTY, "")
         telling = [name.strip().lower() for name in listed.split(",") if columns.find(name.strip())]
-        if telling or listed == _NO_COLUMN:
-            return [*feed, Changes.told_by(node.name, telling, _names(columns))]
+        if telling or listed.startswith(_NO_COLUMN):
+            logged = Changes.told_by(node.name, telling, _names(columns))
+            return [*feed, replace(logged, exact=frozenset()) if listed.startswith(_NO_COLUMN) else logged]
         # The rows of a table that is followed as a stream are only ever appended, so they are a log.
         is_log = self._graph.motion(node.name) is Motion.STREAM and not feed
-        return feed + [replace(c, certain=is_log or c.kind != "_op") for c in _by_name(node.name, columns)]
+        return feed + [replace(c, certain=is_log or c.kind != "_op") for c in _by_name(node, columns)]
 
     def _written(self, node: TableSource | Sink) -> list[Changes]:
         return [c for sink in self._graph.writers(node) if not sink.options.keyed for c in self._result(sink)]
@@ -119,7 +122,7 @@ def _check_log(sink: Sink, changes: Changes) -> None:
         upsert = (
             "" if isinstance(sink, TopicSink) else ", or set write_mode = 'upsert' and keys to keep the rows"
         )
-        raise UsageError(
+        raise changes.refusal(
             f"the query leaves out {changes.kind}, so each change of {changes.origin} would pass for a new row",
             f"Select {changes.kind} too, to keep a log of the changes{upsert}.",
         )
@@ -146,8 +149,13 @@ def _check_keyed(sink: Sink, columns: StructType, changes: Changes) -> None:
         )
 
 
-def _by_name(origin: str, columns: StructType) -> list[Changes]:
-    return [Changes.told_by(origin, [name], _names(columns)) for name in KIND_COLUMNS if columns.find(name)]
+def _by_name(source: RecordSource | TableSource, columns: StructType) -> list[Changes]:
+    guessed = "envelope" not in source.written
+    return [
+        replace(Changes.told_by(source.name, [name], _names(columns)), guessed=guessed)
+        for name in KIND_COLUMNS
+        if (column := columns.find(name)) and column.type == "string" and not source.plain_rows
+    ]
 
 
 def _names(columns: StructType) -> list[str]:

@@ -9,12 +9,13 @@ Plan nodes and expressions are Spark's own JVM objects.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyspark.sql import DataFrame
 
 from headrace.errors import UsageError
+from headrace.pipeline.checks.change_values import KIND, UNKNOWN, Values, adds_updates, values_of
 from headrace.spark.bridge import items
 
 KIND_COLUMNS = {
@@ -56,6 +57,25 @@ class Changes:
     certain: bool = True
     """False for a stored table that merely has a column `_op`. Some tools upsert that with the row."""
 
+    guessed: bool = False
+    """Whether they are known only by a column's name."""
+
+    values: Mapping[str, Values] = field(default_factory=dict)
+    """What some of the `telling` columns hold for each kind."""
+
+    def refusal(self, problem: str, remedy: str) -> UsageError:
+        if self.guessed:
+            remedy += f" If {self.origin} holds no changes, declare it as a source with plain_rows = true."
+        return UsageError(problem, remedy)
+
+    def values_of(self, expression: Any) -> Values:
+        def known(column: Any) -> Values | None:
+            if (key := _id(column)) in self.exact:
+                return KIND
+            return self.values.get(key, UNKNOWN) if key in self.telling else None
+
+        return values_of(expression, known)
+
     @staticmethod
     def told_by(origin: str, telling: Iterable[str], columns: Iterable[str]) -> "Changes":
         """Return the changes in an input that has these columns. The first of `telling` is their kind."""
@@ -76,7 +96,8 @@ class Changes:
             frozenset(new for old, new in names if old in columns)
             for columns in (self.exact, self.telling, self.ordering)
         )
-        return replace(self, exact=exact, telling=telling, ordering=ordering)
+        values = {new: self.values[old] for old, new in names if old in self.values}
+        return replace(self, exact=exact, telling=telling, ordering=ordering, values=values)
 
 
 def changes_in(rows: DataFrame, inputs: Mapping[str, list[Changes]], *, streaming: bool) -> list[Changes]:
@@ -132,6 +153,7 @@ class _Query:
         else:
             defined = [(_id(e), e.child()) for e in items(node.expressions()) if e.nodeName() == "Alias"]
         exact, telling, ordering = set(changes.exact), set(changes.telling), set(changes.ordering)
+        values = dict(changes.values)
         for column, expression in defined:
             used = _reads(expression)
             if step == "Window" or used & self._windowed:
@@ -140,10 +162,16 @@ class _Query:
                 exact.add(column)
             if used & changes.telling:
                 telling.add(column)
+                # Each projection of an Expand defines the column again.
+                values[column] = UNKNOWN if step == "Expand" else changes.values_of(expression)
             if used & changes.ordering:
                 ordering.add(column)
         return replace(
-            changes, exact=frozenset(exact), telling=frozenset(telling), ordering=frozenset(ordering)
+            changes,
+            exact=frozenset(exact),
+            telling=frozenset(telling),
+            ordering=frozenset(ordering),
+            values=values,
         )
 
     def _filtered(self, found: list[Changes], node: Any) -> list[Changes]:
@@ -168,7 +196,7 @@ class _Query:
             return left
         ours, theirs = (next((c for c in side if c.certain), None) for side in (left, right))
         if ours and theirs:
-            raise UsageError(
+            raise (ours if ours.guessed else theirs).refusal(
                 f"this joins the changes of {ours.origin} with those of {theirs.origin}, so each version of a row "
                 "would meet every version of the other",
                 "Upsert each into a sink of its own, and join those with refresh = 'full'.",
@@ -191,27 +219,31 @@ def _outlasts(changes: Changes, aggregate: Any) -> bool:
         return bool(changes.telling.intersection(_output(aggregate)))
     for function in functions:
         is_extreme = function.aggregateFunction().nodeName() in ("Max", "Min")
-        # A signed sum, the value of the last change, or its time.
-        if _reads(function) & (changes.telling | changes.ordering) or (
-            is_extreme and function.dataType().typeName().startswith("timestamp")
-        ):
+        used = _reads(function)
+        # The value of the last change, or its time.
+        if used & changes.ordering or (is_extreme and function.dataType().typeName().startswith("timestamp")):
+            continue
+        # A signed sum, or a figure about one kind.
+        if used & changes.telling and not adds_updates(changes.values_of(function), changes.kinds):
             continue
         # Columns such as _topic describe the event, and not its row.
-        if any(not c.name().startswith("_") for c in _columns(function, *groups)):
-            raise _counted_again(changes)
+        of_event = changes.exact | changes.ordering
+        if any(not c.name().startswith("_") and _id(c) not in of_event for c in _columns(function, *groups)):
+            raise _counted_again(changes, names_kind=bool(used & changes.telling))
     return False
 
 
-def _counted_again(changes: Changes) -> UsageError:
+def _counted_again(changes: Changes, *, names_kind: bool) -> UsageError:
     if changes.kind is None:
         return UsageError(
             f"this aggregates the versions of {changes.origin}'s rows, so a row counts again with each of them",
             UPSERT_FIRST,
         )
-    return UsageError(
-        f"this aggregates the changes of {changes.origin} without regard to {changes.kind}, so a row counts again "
-        "with each of them",
-        f"{UPSERT_FIRST} For figures about the changes themselves, group by {changes.kind}.",
+    how = "with an update taken for an insert" if names_kind else f"without regard to {changes.kind}"
+    return changes.refusal(
+        f"this aggregates the changes of {changes.origin} {how}, so a row counts again with each of them",
+        f"{UPSERT_FIRST} For figures about the changes themselves, group by {changes.kind}, "
+        f"or take count({changes.kind}).",
     )
 
 
