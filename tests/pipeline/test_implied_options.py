@@ -37,3 +37,19 @@ def test_a_reader_finds_the_column_that_a_sink_of_the_same_file_has_just_gained(
         "CREATE SINK b AS SELECT id, note FROM a"
     )
     assert project.rows("b") == [(1, None)]
+
+
+def test_a_new_column_that_reaches_no_sink_stops_none(project):
+    table = project.lake.create_table("t", "id BIGINT, place STRUCT<city: STRING>")
+    table.append(pa.table({"id": [1]}))
+    text = SOURCE + (
+        "CREATE VIEW v AS SELECT * FROM s;"
+        "CREATE SINK a AS SELECT id, to_json(struct(*)) AS whole FROM v;"
+        "CREATE SINK b AS SELECT id FROM a;"
+    )
+    with project.running(text) as until:
+        until(lambda _: project.rows("b") == [(1,)])
+        project.lake.sql(project.spark, "ALTER TABLE a ADD COLUMNS (note STRING)")
+        table.append(pa.table({"id": [2], "x": [7]}), schema_evolution=True)
+        until(lambda _: project.rows("b") == [(1,), (2,)])
+    assert project.rows("a") == [(1, '{"id":1}', None), (2, '{"id":2,"x":7}', None)]

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from headrace.api.queries import MaintainedQuery
+from headrace.api.queries import MaintainedQuery, keep_arrival_order, warning_of_late_rows
 from headrace.connectors.delta_options import DeltaSinkOptions
 from headrace.connectors.delta_source import DeltaSourceOptions
 from headrace.connectors.epoch_sink import TwoPhaseOptions
@@ -88,7 +88,8 @@ class NativeTable:
             raise UsageError("these rows are not a streaming DataFrame", "Write them through `sink`.")
         name = name or stream_name(open_store(checkpoint))
         target = NativeTarget(name, self._table, self._sink_options(options), schema_of(rows))
-        stream = NativeStream(target, checkpoint, way_out=PYTHON_WAY_OUT)
+        keep_arrival_order(rows, target.options, checkpoint, reset=reset)
+        stream = NativeStream(target, checkpoint, on_batch=warning_of_late_rows(rows), way_out=PYTHON_WAY_OUT)
         if reset:
             stream.reset()
         return MaintainedQuery(stream.start(rows, once=once), stream)

@@ -1,8 +1,60 @@
-"""What `write_stream` returns."""
+"""What `write_stream` does in every format, and what it returns."""
 
+import logging
+import os
+from collections.abc import Callable
+
+from pyspark.sql import DataFrame
 from pyspark.sql.streaming.query import StreamingQuery
 
-from headrace.connectors.stream_query import CheckpointedStream
+from headrace.connectors.batch_report import BatchReport
+from headrace.connectors.delta_source import replay_tables
+from headrace.connectors.sink_options import SinkOptions
+from headrace.connectors.stream_checkpoint import StreamCheckpoint
+from headrace.connectors.stream_query import PYTHON_WAY_OUT, CheckpointedStream
+from headrace.log.snapshot import Snapshot
+from headrace.operations.keyed_spec import is_feed
+from headrace.spark.plans import shape_of
+from headrace.spark.write import schema_of
+from headrace.storage.locations import open_store
+from headrace.streaming.arrival_order import may_be_undecided, replay_for
+from headrace.streaming.dropped_records import count_late
+from headrace.streaming.source_metrics import running_query
+
+logger = logging.getLogger(__name__)
+
+
+def keep_arrival_order(
+    rows: DataFrame, options: SinkOptions, checkpoint: str | os.PathLike[str], *, reset: bool
+) -> None:
+    """Before a keyed stream's first batch, see that its tables give each key's rows in their order."""
+    if not options.keyed or is_feed(given := schema_of(rows)):
+        return
+    has_begun = not reset and StreamCheckpoint(open_store(checkpoint), PYTHON_WAY_OUT).last("offsets") >= 0
+    if has_begun or shape_of(rows).aggregates:
+        return
+    spark, spec = rows.sparkSession, options.keyed_spec().resolved(given)
+
+    def since_of(head: Snapshot) -> int | None:
+        return replay_for("the sink", head, lambda spans: may_be_undecided(spark, head, spans, spec, given))
+
+    replay_tables(rows, since_of)
+
+
+def warning_of_late_rows(rows: DataFrame) -> Callable[[BatchReport], None] | None:
+    """Return what to do after each batch of a stream that has a watermark. It has no table of rejects."""
+
+    def warn(report: BatchReport) -> None:
+        if late := count_late(running_query(rows.sparkSession).lastExecution()):
+            logger.warning(
+                "batch %d of %s left out rows that were behind its watermark, %d at least. "
+                "A pipeline would keep them in a table of rejects.",
+                report.batch,
+                report.sink,
+                late,
+            )
+
+    return warn if "EventTimeWatermark" in rows._jdf.queryExecution().analyzed().toString() else None
 
 
 class MaintainedQuery(StreamingQuery):

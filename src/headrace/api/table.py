@@ -233,7 +233,7 @@ class Table:
 
         The table knows the stream by `name`, which defaults to one made from the checkpoint's location.
         """
-        from headrace.api.queries import MaintainedQuery
+        from headrace.api.queries import MaintainedQuery, keep_arrival_order, warning_of_late_rows
         from headrace.connectors.stream import SinkStream, Target
         from headrace.connectors.stream_query import PYTHON_WAY_OUT, stream_name
         from headrace.spark.write import schema_of
@@ -242,7 +242,9 @@ class Table:
             raise UsageError("these rows are not a streaming DataFrame", "Use append or overwrite.")
         name = stream_name(open_store(checkpoint)) if name is None else name
         target = Target(name, OpenAddress(self.log), read_options(DeltaSinkOptions, options), schema_of(rows))
-        stream = SinkStream(name, [target], checkpoint, way_out=PYTHON_WAY_OUT)
+        keep_arrival_order(rows, target.options, checkpoint, reset=reset)
+        warn = warning_of_late_rows(rows)
+        stream = SinkStream(name, [target], checkpoint, on_batch=warn, way_out=PYTHON_WAY_OUT)
         if reset:
             stream.reset()
         return MaintainedQuery(stream.start(rows, once=once), stream)

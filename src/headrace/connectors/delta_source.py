@@ -1,7 +1,9 @@
 """A Delta table as a source, on either log: for a streaming query, or polled from Python."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
@@ -59,9 +61,21 @@ class _Reading:
         self._consumer = "" if options.bounded else ".".join(filter(None, (options.consumer, consumer)))
         self._registered: int | None = None
         self._tried_at, self._failed = 0, False
+        self._since = options.since_version
+
+    def replay(self, since_of: Callable[[Snapshot], int | None]) -> None:
+        options = self._options
+        if options.since_version is None and not options.change_data_feed:
+            self._since = since_of(head := options.snapshot(self._log))
+            if self._since is not None and options.bounded:
+                self._since = None
+                raise UsageError(
+                    f"compaction has lost the order of some keys' rows in {head.log.name}",
+                    "Read it with mode='continuous' and write with once=True, or give the sink a sequence_by.",
+                )
 
     def begin(self) -> Position:
-        since = self._options.since_version
+        since = self._since
         if since is None:
             return self.cursor.begin(self._options.snapshot(self._log).version, in_snapshot=True)
         version = since if isinstance(since, int) else self.pinned.version
@@ -74,6 +88,19 @@ class _Reading:
         if self._consumer and (moved or now_millis() - self._tried_at > _HEARTBEAT):
             self._registered, self._tried_at = position.version, now_millis()
             self._failed = not register_consumer(self._log.store, self._consumer, position.version)
+
+
+# Those that Spark still holds, by the id that it gave to the stream's first column.
+_streamed: WeakValueDictionary[int, _Reading] = WeakValueDictionary()
+
+
+def replay_tables(rows: "DataFrame", since_of: Callable[[Snapshot], int | None]) -> None:
+    """Have each table in a stream begin after the version that `since_of` names, if any, and not with its snapshot."""
+    from headrace.spark.bridge import items
+
+    for leaf in items(rows._jdf.queryExecution().analyzed().collectLeaves()):
+        if leaf.isStreaming() and (reading := _streamed.get(leaf.output().head().exprId().id())):
+            reading.replay(since_of)
 
 
 def read_table(
@@ -94,7 +121,9 @@ def read_table(
     )
     what = "changes" if options.change_data_feed else "rows"
     at = f" at version {reading.pinned.version}" if options.mode == "snapshot" else ""
-    return stream.frame(f"{what} of table {reading.pinned.metadata.id}{at}")
+    rows = stream.frame(f"{what} of table {reading.pinned.metadata.id}{at}")
+    _streamed[rows._jdf.logicalPlan().output().head().exprId().id()] = reading
+    return rows
 
 
 class DeltaSource(Source):

@@ -11,6 +11,8 @@ from urllib.parse import unquote
 
 from headrace.errors import HeadraceError
 from headrace.log.changes import CommitReader
+from headrace.log.file_times import in_commit_order
+from headrace.log.pieces import Piece
 from headrace.log.snapshot import Snapshot
 from headrace.protocol.actions import AddFile
 from headrace.protocol.commits import LOG_FOLDER
@@ -70,8 +72,7 @@ def replay_start(head: Snapshot) -> int | None:
     if since + 1 < first:
         return None
     try:
-        commits = CommitReader(head, feed=False).read(since + 1, head.version)
-        needed = {piece.path for _, pieces in commits for piece in pieces}
+        needed = {piece.path for piece in appended_after(head, since)}
     except HeadraceError as error:
         # Rows were changed, or columns.
         if error.retryable:
@@ -79,6 +80,11 @@ def replay_start(head: Snapshot) -> int | None:
         return None
     needed -= {path for path, _ in log.store.walk(enter=lambda folder: folder != LOG_FOLDER)}
     return since if all(map(log.store.stat, needed)) else None
+
+
+def appended_after(head: Snapshot, since: int) -> Iterator[Piece]:
+    commits = CommitReader(head, feed=False).read(since + 1, head.version)
+    return in_commit_order(pieces for _, pieces in commits)
 
 
 def _first(file: AddFile) -> int | None:

@@ -18,6 +18,10 @@ from headrace.protocol.layout import CHANGE_DATA_FEED, is_enabled, layout_of
 from headrace.protocol.schema import StructType, nested_fields
 
 
+class NewColumnError(SchemaError):
+    """A stream's table has gained a column. Nothing is wrong with a stream that is made anew."""
+
+
 class CommitReader:
     """Turns commits into pieces that can be read in the schema of the snapshot `pinned`."""
 
@@ -149,9 +153,9 @@ def check_no_new_column(read: StructType, stored: StructType, table: str) -> Non
     """Refuse to go on with the columns that a stream began with, if its table has gained one at any depth."""
     before, after = (Counter(field.name.lower() for field in nested_fields(s)) for s in (read, stored))
     for name in after - before:
-        raise SchemaError(
+        raise NewColumnError(
             f"{table} has gained the column {name}, whose values this stream would leave out",
-            "Start the stream again to take the new column, or set on_new_column = 'ignore' to go on without it.",
+            "Start the stream again, and it has the column. With on_new_column = 'ignore', later ones do not stop it.",
         )
 
 

@@ -52,6 +52,18 @@ def check_keyed_query(rows: DataFrame, spec: KeyedSpec) -> None:
             _check_feed(lineage, leaf, conditions, spec)
 
 
+def column_that_drops(rows: DataFrame, keys: tuple[str, ...]) -> str | None:
+    """Return a column, other than a key, by whose value a query keeps some versions of a row from its sink."""
+    lineage = Lineage(rows)
+    steps = list(lineage.steps())
+    conditions = [c for step in steps if (c := _condition(step)) is not None]
+    for leaf in (step for step in steps if not lineage.inputs(step)):
+        used = lineage.reads(leaf, *conditions) - lineage.reads(leaf, *map(lineage.column, keys))
+        if changing := _of_the_row(used):
+            return changing[0]
+    return None
+
+
 def _check_feed(lineage: Lineage, leaf: Any, conditions: list[Any], spec: KeyedSpec) -> None:
     """A row that stops matching a filter is removed by its pre-image, so that must get through."""
     used = lineage.reads(leaf, *conditions) - lineage.reads(leaf, *map(lineage.column, spec.keys))

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -20,6 +21,7 @@ from headrace.connectors.stream import SinkStream, Target
 from headrace.connectors.stream_checkpoint import StreamCheckpoint
 from headrace.connectors.stream_query import CheckpointedStream
 from headrace.errors import HeadraceError
+from headrace.log.changes import NewColumnError
 from headrace.operations.upsert.event_columns import EVENT
 from headrace.pipeline.checks.arrival_order import replayed_tables
 from headrace.pipeline.flows import Flow, Pace
@@ -38,8 +40,12 @@ from headrace.pipeline.settings import (
 )
 from headrace.pipeline.streaming_rules import as_complete
 from headrace.pipeline.ticks import Ticks
+from headrace.protocol.schema import sql_type
+from headrace.spark.arrival import in_arrival_order
 from headrace.spark.hidden_columns import with_hidden_column
+from headrace.spark.write import schema_of
 from headrace.storage.locations import open_store
+from headrace.streaming.source_metrics import measurable
 
 
 class FlowJob(Job):
@@ -62,6 +68,7 @@ class FlowJob(Job):
         self._written_once = flow.pace is Pace.ONCE and not isinstance(flow.sinks[0], RejectsSink)
         self._bounded = BoundedAccounting(context.spark)
         self._account = Account()
+        self._ordered = ExitStack()
         self.stream = self._new_stream()
 
     def reset(self) -> None:
@@ -92,7 +99,7 @@ class FlowJob(Job):
             self._ended = self.stream.wait(seconds)
         except HeadraceError as error:
             self._ended = True
-            self._context.recover(self._flow.names, error)
+            self._recover(error)
             self.stream = self._new_stream()
             self.stream.start(self._rows(), once=self._once)
             self._ended = False
@@ -108,10 +115,26 @@ class FlowJob(Job):
             # The batch that was running may have failed.
             self.stream.wait()
         except HeadraceError as error:
-            self._context.recover(self._flow.names, error)
+            self._recover(error)
         finally:
+            self._ordered.close()
             for screen in self._screens.values():
                 screen.finish()
+
+    def _recover(self, error: HeadraceError) -> None:
+        """Return if the query can go on once it is made anew. A table's new column must then change no sink's."""
+        if not isinstance(error, NewColumnError):
+            self._context.recover(self._flow.names, error)
+            return
+        anew = self._context.streams(self._flow.name)
+        for sink in self._flow.sinks:
+            known = schema_of(self._streams.result(sink)), self._context.plan.columns[sink.name]
+            if sql_type(schema_of(anew.result(sink))) not in map(sql_type, known):
+                evolving = (
+                    "" if sink.options.schema_evolution else f", with schema_evolution = true on {sink.name}"
+                )
+                error.remedy = f"Run again to take it{evolving}. Or select only the columns to keep."
+                raise error
 
     def _new_stream(self) -> CheckpointedStream:
         flow, plan = self._flow, self._context.plan
@@ -211,13 +234,18 @@ class FlowJob(Job):
             # Spark requires that a batch with state is read.
             ticks.collect()
             self._current = self._context.current_rows(self._flow.names)
+            self._current.replayed = replayed_tables(self._context, self._flow)
+            self._ordered.close()
         rows = self._current.result(sink)
-        if not any(isinstance(node, FilesSource) for node in self._context.graph.inputs([sink.name])):
-            return rows
-        rows = self._with_events(sink, rows)
-        # The screen looks for the rows' records in their plan.
-        traced = self._traced and self._screens[sink.name].traces
-        return self._bounded.measured(sink.name, with_hidden_column(rows, RECORD) if traced else rows)
+        if any(isinstance(node, FilesSource) for node in self._context.graph.inputs([sink.name])):
+            rows = self._with_events(sink, rows)
+            # The screen looks for the rows' records in their plan.
+            traced = self._traced and self._screens[sink.name].traces
+            rows = self._bounded.measured(sink.name, with_hidden_column(rows, RECORD) if traced else rows)
+        elif sink.options.keyed:
+            rows, _ = measurable(self._with_events(sink, rows))
+        # The stream put only its tick in order.
+        return self._ordered.enter_context(in_arrival_order(rows)) if sink.options.keyed else rows
 
     def _report(self, report: BatchReport) -> None:
         if self._flow.pace is not Pace.STREAM:

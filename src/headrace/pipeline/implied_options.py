@@ -1,20 +1,21 @@
 """The options that sources and sinks get from their part in the pipeline, and not from their own statement."""
 
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
+from pyspark.sql import DataFrame
+
 from headrace.connectors.delta_options import DeltaSinkOptions, FullRefreshOptions, UpstreamOptions
 from headrace.connectors.source_options import AppendOnlySourceOptions, NativeSourceOptions
+from headrace.pipeline.change_rules import column_that_drops
 from headrace.pipeline.checks.change_hops import ChangeHops
-from headrace.pipeline.definitions import Query, SelectDefinition
-from headrace.pipeline.graph import Graph, Motion, Node, Reader
+from headrace.pipeline.definitions import SelectDefinition
+from headrace.pipeline.document import PipelineError
+from headrace.pipeline.graph import Graph, Motion, Node
 from headrace.pipeline.relations import Relations
 from headrace.pipeline.settings import Sink, TableSource, TopicSink
-from headrace.protocol.schema import StructType, nested_types
 from headrace.spark.plans import shape_of
-
-# After anything else, * multiplies.
-_BEFORE_A_STAR = ("SELECT", "DISTINCT", "ALL", ",", ".", "(")
 
 
 def taking_columns(node: Node) -> Node:
@@ -45,43 +46,39 @@ def evolving_first(sink: Sink, graph: Graph) -> Sink:
     return sink
 
 
-def past_new_columns(source: TableSource, graph: Graph, columns: StructType) -> TableSource:
-    """A table's new column matters only to a query that takes all of them, or a struct that could gain a field."""
-    if "on_new_column" in source.written:
-        return source
-    queries = [
-        n.query for n in graph.nodes.values() if isinstance(n, Reader) and source.name in graph.reads[n.name]
-    ]
-    has_structs = any(isinstance(type_, StructType) for f in columns for type_ in nested_types(f.type))
-    if has_structs or (source.columns is None and any(map(_takes_all, queries))):
-        return source
-    return replace(source, options=replace(source.options, on_new_column="ignore"))
-
-
-def _takes_all(query: Query) -> bool:
-    words = [fragment.sql.upper() for fragment in query.fragments]
-    text = " ".join(words).replace("COUNT ( * )", "")
-    return words[0] == "FROM" or "TABLE" in words or any(f"{before} *" in text for before in _BEFORE_A_STAR)
-
-
 def stopping_at_updates(source: TableSource, graph: Graph, streams: Relations) -> TableSource:
-    """Hudi gives an updated row again. Unless that was asked for, only an upsert or a printout may take it."""
+    """Hudi gives an updated row again. Unless that was asked for, only an upsert of all or a printout may take it."""
     options = source.options
-    if not isinstance(options, NativeSourceOptions) or options.bounded or options.repeats_rows:
+    if not isinstance(options, NativeSourceOptions) or options.bounded:
         return source
-    for reader in graph.nodes.values():
-        if isinstance(reader, Sink | SelectDefinition) and graph.feed(reader.name) is Motion.STREAM:
-            if all(node.name != source.name for node in graph.inputs([reader.name])) or (
-                isinstance(reader, Sink) and reader.full_refresh
-            ):
-                continue
-            if (isinstance(reader, Sink) and not reader.options.keyed) or shape_of(
-                streams.result(reader)
-            ).state:
-                return replace(
-                    source, options=AppendOnlySourceOptions(**_values(options, NativeSourceOptions))
-                )
+    for reader in _streaming_readers(source, graph):
+        if isinstance(reader, Sink) and reader.options.keyed:
+            rows = streams.result(reader)
+            is_harmed = bool(shape_of(rows).state or _drops_versions(reader, rows, source))
+        else:
+            is_harmed = isinstance(reader, Sink) or bool(shape_of(streams.result(reader)).state)
+        if is_harmed and not options.repeats_rows:
+            return replace(source, options=AppendOnlySourceOptions(**_values(options, NativeSourceOptions)))
     return source
+
+
+def _streaming_readers(source: TableSource, graph: Graph) -> Iterator[Sink | SelectDefinition]:
+    for reader in graph.nodes.values():
+        if isinstance(reader, SelectDefinition) or (isinstance(reader, Sink) and not reader.full_refresh):
+            is_read = any(node.name == source.name for node in graph.inputs([reader.name]))
+            if is_read and graph.feed(reader.name) is Motion.STREAM:
+                yield reader
+
+
+def _drops_versions(sink: Sink, rows: DataFrame, source: TableSource) -> bool:
+    column = column_that_drops(rows, sink.options.keys)
+    if column and source.options.repeats_rows:
+        raise PipelineError(
+            f"this drops versions of {source.name}'s rows by {column}, so a row would stay when it stops matching",
+            "Pass every row on (with LEFT JOIN for a lookup), and put the opposite condition in delete_when.",
+            place=sink.query.place,
+        )
+    return column is not None
 
 
 def _values(options: object, kind: Any) -> dict[str, Any]:

@@ -35,7 +35,6 @@ from headrace.pipeline.graph import Graph, Motion, Reader
 from headrace.pipeline.implied_options import (
     evolving_first,
     labelled,
-    past_new_columns,
     stopping_at_updates,
     taking_columns,
 )
@@ -124,9 +123,7 @@ def plan(
         streamed = frozenset(select.name for select in pipeline.selects if _streams_well(select, streams))
         for name, node in defined.items():
             if isinstance(node, TableSource):
-                defined[name] = past_new_columns(
-                    stopping_at_updates(node, graph, streams), graph, columns[name]
-                )
+                defined[name] = stopping_at_updates(node, graph, streams)
             elif isinstance(node, Sink):
                 sink = with_null_groups(evolving_first(node, graph), results[name])
                 defined[name] = labelled(sink, hops, emptied=node.overwrites or name in renewed)

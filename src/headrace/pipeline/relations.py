@@ -18,6 +18,7 @@ from headrace.connectors.native.source import Reading
 from headrace.connectors.records.readings import Records
 from headrace.connectors.source_options import NativeSourceOptions
 from headrace.errors import OptionError, UsageError, did_you_mean
+from headrace.log.arrival import appended_after
 from headrace.log.snapshot import Snapshot
 from headrace.pipeline.analysis import analyse
 from headrace.pipeline.definitions import ViewDefinition
@@ -35,7 +36,7 @@ from headrace.pipeline.tables import Tables
 from headrace.protocol.schema import quote_name, relaxed, sql_type, widens
 from headrace.spark.literals import interval
 from headrace.spark.plans import shape_of
-from headrace.spark.scan import read_latest, read_snapshot
+from headrace.spark.scan import read_latest, read_pieces, read_snapshot
 from headrace.spark.write import schema_of
 from headrace.streaming.dropped_records import ROW_AS_JSON, RecordText
 from headrace.streaming.event_times import WatermarkUse, timely, watermark_use
@@ -115,7 +116,8 @@ class Relations(ABC):
 class Streams(Relations):
     """For one streaming query, which the tables that it follows know as `consumer`.
 
-    It has Spark count each streamed source's records.
+    It has Spark count each streamed source's records. A query that is no consumer stores nothing, so a table's
+    new column does not stop it.
     """
 
     def __init__(
@@ -184,6 +186,8 @@ class Streams(Relations):
         return _counted(records, source)
 
     def _table(self, node: TableSource | Sink) -> DataFrame:
+        if self._consumer is None:
+            node = _past_new_columns(node)
         if node.table.native:
             reading = native_reading(self.spark, self._tables, node)
             return reading.stream() if self.graph.motion(node.name) is Motion.STREAM else reading.lookup()
@@ -216,6 +220,8 @@ class CurrentRows(Relations):
     ) -> None:
         super().__init__(spark, graph)
         self._sources = files
+        self.replayed: Mapping[str, int] = {}
+        """The tables whose rows are taken from their commits after a version, which keeps their order."""
         self._inputs = graph.inputs(names)
         self._cut = tables.snapshots(n.table for n in self._inputs if isinstance(n, TableSource | Sink))
         self._readings = {
@@ -249,7 +255,10 @@ class CurrentRows(Relations):
     def _table(self, node: TableSource | Sink) -> DataFrame:
         if reading := self._readings.get(node.name):
             return reading.rows()
-        return read_snapshot(self.spark, self._snapshot(node))
+        head = self._snapshot(node)
+        if (since := self.replayed.get(node.name)) is None:
+            return hide_events(read_snapshot(self.spark, head))
+        return hide_events(read_pieces(self.spark, head, lambda _: appended_after(head, since)))
 
     def _snapshot(self, node: TableSource | Sink) -> Snapshot:
         head, options = self._cut[node.table.key], delta_options(node)
@@ -290,6 +299,15 @@ def _as_declared(rows: DataFrame, source: TableSource) -> DataFrame:
         )
     added = found.names[-3:] if source.options.change_data_feed else []
     return rows.selectExpr(*selected, *(name for name in added if not source.columns.find(name)))
+
+
+def _past_new_columns(node: TableSource | Sink) -> TableSource:
+    if isinstance(node, TableSource):
+        return replace(node, options=replace(node.options, on_new_column="ignore"))
+    kind = NativeSourceOptions if node.table.native else DeltaSourceOptions
+    return TableSource(
+        name=node.name, place=node.place, table=node.table, options=kind(on_new_column="ignore")
+    )
 
 
 def _counted(records: Records, source: str) -> Records:

@@ -52,6 +52,7 @@ class _Drop:
     operator: Any
     step: Any
     watermark: int
+    rows: int
 
 
 class DroppedRecords:
@@ -179,12 +180,17 @@ class DroppedRecords:
         return getattr(self._jvm, f"org.apache.spark.sql.catalyst.{name}")
 
 
+def count_late(execution: Any) -> int:
+    """Return how many rows an IncrementalExecution dropped as late. For an aggregate, Spark counts partial groups."""
+    return sum(drop.rows for drop in _drops(execution.executedPlan(), []))
+
+
 def _drops(operator: Any, above: list[Any]) -> Iterator[_Drop]:
     name, path = operator.nodeName(), [operator, *above]
-    if name in _DROPPING and operator.longMetric("numRowsDroppedByWatermark").value():
+    if name in _DROPPING and (rows := operator.longMetric("numRowsDroppedByWatermark").value()):
         # An operator that Spark made anew, to give it its state, has lost its link.
         step = next(each.logicalLink().get() for each in path if each.logicalLink().isDefined())
-        yield _Drop(operator, step, operator.eventTimeWatermarkForLateEvents().get())
+        yield _Drop(operator, step, operator.eventTimeWatermarkForLateEvents().get(), rows)
     if name != "EventTimeWatermark":
         for child in items(operator.children()):
             yield from _drops(child, path)
