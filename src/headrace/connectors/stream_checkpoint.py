@@ -195,14 +195,10 @@ class StreamCheckpoint:
             return
         # Without its list of files, a file source would start again from nothing and say nothing.
         offsets = self.store.read(f"offsets/{planned}").decode(errors="replace").splitlines()[2:]
-        # Spark numbers a folder for each source that it makes itself, which a table's stream is not.
-        pins = self.pins()
-        with_tables = pins is not None and any(label.startswith("Headrace[") for label in pins.sources)
+        labels = pins.sources if (pins := self.pins()) else []
         for source, offset in enumerate(offsets):
             if match := _FILE_OFFSET.fullmatch(offset):
-                entries = [
-                    f"sources/{n}/{match[1]}" for n in (range(source + 1) if with_tables else [source])
-                ]
+                entries = [f"sources/{n}/{match[1]}" for n in _folders_of(source, labels)]
                 if not any(
                     self.store.stat(entry) or self.store.stat(f"{entry}.compact") for entry in entries
                 ):
@@ -210,6 +206,16 @@ class StreamCheckpoint:
 
     def _refusal(self, problem: str) -> CheckpointError:
         return CheckpointError(f"the checkpoint {self.store.location} {problem}", self._way_out)
+
+
+def _folders_of(source: int, labels: list[str]) -> range:
+    """Return the numbers that a source's folder may have, given the labels of all the query's sources.
+
+    Spark numbers the sources that it makes itself, which a table's stream is not. A source that is read
+    twice has two offsets, and may have one folder.
+    """
+    first = labels.index(labels[source]) if source < len(labels) else source
+    return range(len({label for label in labels[:first] if not label.startswith("Headrace[")}), source + 1)
 
 
 def _in_order(state: list[str]) -> list[str]:
