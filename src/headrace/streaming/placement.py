@@ -29,6 +29,10 @@ class PlacementRecord(msgspec.Struct, frozen=True, kw_only=True):
     flow: str | None = None
     """The sink or commit group that ran it last."""
 
+    file: str | None = None
+    """Its pipeline file, as seen from the checkpoints folder."""
+
+    own_progress: bool = False
     location: str | None = None
     reads: list[str] = []
     targets: int = 0

@@ -10,7 +10,10 @@ import headrace
 from headrace.errors import CheckpointError
 from headrace.log.consumers import list_consumers
 from headrace.log.identity import Progress
-from tests.pipeline.conftest import Project
+from headrace.pipeline import runner
+from headrace.pipeline.pipeline import Pipeline
+from headrace.pipeline.planner import plan
+from tests.pipeline.conftest import Project, Recorder
 from tests.support.formats import FORMATS, case_of
 
 RAW = "CREATE SOURCE raw (id BIGINT) WITH (type = 'json', location = 'in');"
@@ -92,6 +95,7 @@ def test_a_sink_of_another_file_or_with_another_start_is_a_second_sink(project):
     project.run(source.format(", since_version = 3") + kept("second", "SELECT id FROM s"))
     assert ids(project) == [1, 2, 4]
 
+    project.plan(source.format("") + kept("first", "SELECT id FROM s") + kept("second", "SELECT id FROM s"))
     (project.folder / "other").mkdir()
     other = Project(project.spark, project.folder / "other", project.lake)
     other.checkpoints = project.checkpoints
@@ -108,6 +112,50 @@ def test_two_new_sinks_that_could_both_be_an_old_one_are_refused_until_one_is_ca
         project.run(text + kept("minus", minus))
     project.run(text + kept("minus", minus, ", own_progress = true"))
     assert ids(project) == [-1, 1]
+
+
+def test_a_sink_that_may_have_been_renamed_in_a_larger_edit_is_refused_and_doubles_nothing(project):
+    land(project, 1, -1)
+    positive, negative = "SELECT id FROM raw WHERE id > 0", "SELECT id FROM raw WHERE id < 0"
+    project.run(RAW + kept("first", positive))
+    doubt = r"second has no checkpoint, and may be first under a new name"
+
+    # Its old name goes to another query.
+    with pytest.raises(CheckpointError, match=doubt):
+        project.run(RAW + kept("first", negative) + kept("second", positive))
+
+    # It moves to another file, and is edited.
+    (project.folder / "p.sql").unlink()
+    (project.folder / "other").mkdir()
+    other = Project(project.spark, project.folder / "other", project.lake)
+    other.checkpoints, raw = project.checkpoints, RAW.replace("'in'", "'../in'")
+    edited = "SELECT id FROM raw WHERE id >= 1"
+    with pytest.raises(CheckpointError, match=doubt):
+        other.run(raw + kept("second", edited))
+    other.run(raw + kept("first", edited))
+    other.run(raw + kept("second", edited))
+    assert ids(project) == [1]
+
+    other.run(raw + kept("again", edited, ", own_progress = true"))
+    other.run(raw + kept("renamed", edited, ", own_progress = true"))
+    assert ids(project) == [1, 1]
+
+
+def test_one_file_that_is_run_with_other_variables_does_not_take_the_other_runs_place(project):
+    def run(name, number, options=""):
+        file = project.folder / "p.sql"
+        file.write_text(RAW + kept("${NAME}", "SELECT id FROM raw WHERE id = ${N}", options))
+        pipeline = Pipeline.load(file, {"NAME": name, "N": str(number)})
+        planned = plan(project.spark, pipeline, project.lake, str(project.checkpoints), ())
+        runner.run(project.spark, planned, project.lake, Recorder(), once=True)
+
+    land(project, 1, 2)
+    run("one", 1)
+    with pytest.raises(CheckpointError, match=r"may be one under a new name.*own_progress = true"):
+        run("two", 2)
+    for name, number in (("two", 2), ("one", 1)):
+        run(name, number, ", own_progress = true")
+    assert ids(project) == [1, 2]
 
 
 EVERY_KIND = """
@@ -188,6 +236,15 @@ def test_a_query_that_reads_a_table_before_a_folder_starts_a_second_time(project
         land(project, number)
         project.run(text)
     assert ids(project) == [1, 2, 7]
+
+
+@pytest.mark.core
+def test_a_query_that_reads_one_folder_twice_starts_a_second_time(project):
+    text = RAW + kept("both", "SELECT id FROM raw UNION ALL SELECT -id FROM raw WHERE id > 1")
+    for number in (1, 2):
+        land(project, number)
+        project.run(text)
+    assert ids(project) == [-2, 1, 2]
 
 
 def test_a_renamed_kafka_sink_sends_nothing_again_and_a_new_start_passes_expired_records(project, kafka):

@@ -7,6 +7,7 @@ from functools import cached_property
 from headrace.connectors.files.folder import Folder
 from headrace.log.identity import Origin
 from headrace.pipeline.definitions import SelectDefinition, ViewDefinition
+from headrace.pipeline.document import Document
 from headrace.pipeline.flows import Flow, Pace
 from headrace.pipeline.graph import Graph, Motion, Node
 from headrace.pipeline.jobs import Context
@@ -34,6 +35,17 @@ class FlowIdentity:
         """What its progress is counted in: a stream's lookups are left out."""
         self.destinations = {_destination(sink) for sink in flow.sinks}
         self.targets = digest(sorted(self.destinations))
+        self.own_progress = any(sink.options.own_progress for sink in flow.sinks)
+
+    @cached_property
+    def file(self) -> str:
+        path = self.flow.sinks[0].place.document.path.resolve()
+        return seen_from(self._context.plan.checkpoints.location, str(path))
+
+    @cached_property
+    def is_named_by_variable(self) -> bool:
+        """One file is then several pipelines, and another name need not be a rename."""
+        return not declares(self.flow.sinks[0].place.document, self.flow.names[0])
 
     @cached_property
     def table_ids(self) -> set[str]:
@@ -55,9 +67,9 @@ class FlowIdentity:
             for name in _STARTS
             if name in node.written
         )
-        file = seen_from(self._context.plan.checkpoints.location, str(first.place.document.path.resolve()))
+        program = [self.file, first.name] if self.is_named_by_variable else self.file
         query = definition(self._graph, self.flow, anonymous=True)
-        return Origin(digest(self.reads()), digest(start) if start else 0, digest(file), digest(query))
+        return Origin(digest(self.reads()), digest(start) if start else 0, digest(program), digest(query))
 
     def id_of(self, table: TableRef) -> str | None:
         tables = self._context.tables
@@ -95,6 +107,11 @@ def definition(graph: Graph, flow: Flow, *, anonymous: bool = False) -> str:
         elif isinstance(node, ViewDefinition):
             facts.append(text(node.query.essence))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def declares(document: Document, sink: str) -> bool:
+    """Say whether a pipeline file spells out a sink's name. Parsing it would take its variables."""
+    return bool(re.search(rf"\bSINK\s+`?{re.escape(sink)}(?![\w$])", document.text, re.IGNORECASE))
 
 
 def _destination(sink: Sink) -> str:

@@ -7,21 +7,24 @@ pipeline keeps.
 
 import itertools
 import logging
+import os
 import re
 from collections.abc import Iterator
 from enum import Enum, auto
 from functools import cached_property
+from pathlib import Path
 
 from pyspark.sql import DataFrame
 
 from headrace.connectors.stream_checkpoint import Pins, StreamCheckpoint
-from headrace.errors import CheckpointError, StorageError
+from headrace.errors import CheckpointError, StorageError, UsageError
 from headrace.log.consumers import drop_consumer, list_consumers, register_consumer
+from headrace.pipeline.document import Document
 from headrace.pipeline.flows import Flow, Pace
 from headrace.pipeline.jobs import Context
 from headrace.pipeline.relations import delta_options
 from headrace.pipeline.run.corrections import Corrections
-from headrace.pipeline.run.flow_identity import BOUNDED_QUERY, FlowIdentity, definition
+from headrace.pipeline.run.flow_identity import BOUNDED_QUERY, FlowIdentity, declares, definition
 from headrace.pipeline.settings import Sink, TableSource, TopicSink
 from headrace.storage.locations import open_store
 from headrace.storage.store import Store
@@ -62,6 +65,8 @@ class FlowPlacement(Placement):
         return PlacementRecord(
             origin=self._identity.origin(),
             flow=self._flow.name,
+            file=self._identity.file,
+            own_progress=self._identity.own_progress,
             location=self.folder,
             reads=self._identity.reads(),
             targets=self._identity.targets,
@@ -69,12 +74,14 @@ class FlowPlacement(Placement):
         )
 
     def new_key(self, sink: str, table_id: str) -> str:
-        taken = self._keys_of_others(table_id)
+        taken = self._keys_of_others(table_id, self._first_found)
         return next(key for key in _numbered(sink) if key not in taken)
 
     def accounts_for(self, key: str, table_id: str) -> bool:
         writers = (writer for sink in self._flow.sinks for writer in self._context.graph.writers(sink))
-        return any(writer.name == key for writer in writers) or key in self._keys_of_others(table_id)
+        if any(writer.name == key for writer in writers):
+            return True
+        return key in self._keys_of_others(table_id, self._checkpoints())
 
     def same_source(self, before: str, now: str, earlier: PlacementRecord) -> bool:
         if before != now and before.startswith(BOUNDED_QUERY) and now.startswith(BOUNDED_QUERY):
@@ -124,12 +131,17 @@ class FlowPlacement(Placement):
         sources = self._identity.sources if self._flow.pace is Pace.STREAM else ()
         return [node for node in sources if isinstance(node, TableSource | Sink) and not node.table.native]
 
+    @cached_property
+    def _first_found(self) -> dict[str, Pins]:
+        """The checkpoints from before this run. Those that it adds have their keys from other sinks' names."""
+        return self._checkpoints()
+
     def _find(self) -> str:
         name, identity = self._flow.name, self._identity
         named = self._pins(name)
         if named and _keeps(identity, name, named):
             return name
-        found = self._checkpoints()
+        found = self._first_found
         if kept := _kept(identity, found):
             return kept
         others = [FlowIdentity(self._context, f) for f in self._context.plan.pipeline.flows if f.name != name]
@@ -142,6 +154,9 @@ class FlowPlacement(Placement):
         for folder, pins in free.items():
             if _owner(folder, pins) == name and not any(_writes(other, pins) for other in unplaced):
                 return folder
+        for other, kept in keeping:
+            if kept and self._gave_up_its_name(other, kept, found[kept]):
+                raise self._doubt({kept: found[kept]})
         return next(folder for folder in _numbered(name) if folder not in found)
 
     def _inherited(self, free: dict[str, Pins], unplaced: list[FlowIdentity]) -> str | None:
@@ -157,26 +172,41 @@ class FlowPlacement(Placement):
         matches = {folder: match for folder, match in matches.items() if match is _Match.EXACT} or matches
         if not matches:
             return None
-        folder, name = next(iter(matches)), self._flow.names[0]
+        folder = next(iter(matches))
         if self._flow in self._context.plan.resets:
             return folder if matches[folder] is _Match.EXACT else None
-        owners = " or ".join(_owner(each, free[each]) for each in matches)
         if len(matches) > 1 or matches[folder] is _Match.DOUBTFUL:
-            folders = " and ".join(map(self._store.locate, matches))
-            otherwise = (
-                f"run the pipeline of {owners} first, or if that is retired, delete {folders}"
-                if isinstance(self._flow.sinks[0], TopicSink)
-                else "set own_progress = true on it"
-            )
-            raise CheckpointError(
-                f"{self._flow.name} has no checkpoint, and may be {owners} under a new name",
-                "If it is, run once under the old name, and then rename it in a run without other edits. "
-                f"If it is another sink, {otherwise}. --reset {name} starts it again from nothing.",
-            )
+            raise self._doubt({each: free[each] for each in matches})
         logger.warning(
-            "%s goes on from the place of %s, in %s", self._flow.name, owners, self._store.locate(folder)
+            "%s goes on from the place of %s, in %s",
+            self._flow.name,
+            _owner(folder, free[folder]),
+            self._store.locate(folder),
         )
         return folder
+
+    def _gave_up_its_name(self, keeper: FlowIdentity, folder: str, pins: Pins) -> bool:
+        """Say whether a checkpoint was made by this flow's query, and its name now belongs to another."""
+        earlier = pins.placement.origin
+        if earlier is None or self._identity.own_progress or self._flow in self._context.plan.resets:
+            return False
+        if self._match(self._identity, folder, pins) is not _Match.EXACT:
+            return False
+        return (theirs := keeper.origin()) is not None and theirs.query != earlier.query
+
+    def _doubt(self, candidates: dict[str, Pins]) -> CheckpointError:
+        owners = " or ".join(_owner(folder, pins) for folder, pins in candidates.items())
+        folders = " and ".join(map(self._store.locate, candidates))
+        otherwise = (
+            f"run the pipeline of {owners} first, or if that is retired, delete {folders}"
+            if isinstance(self._flow.sinks[0], TopicSink)
+            else "set own_progress = true on it"
+        )
+        return CheckpointError(
+            f"{self._flow.name} has no checkpoint, and may be {owners} under a new name",
+            "If it is, run once under the old name, and then rename it in a run without other edits. "
+            f"If it is another sink, {otherwise}. --reset {self._flow.names[0]} starts it again from nothing.",
+        )
 
     def _match(self, identity: FlowIdentity, folder: str, pins: Pins) -> _Match:
         earlier, flow = pins.placement, identity.flow
@@ -186,6 +216,8 @@ class FlowPlacement(Placement):
         )
         if not (any_topic or _writes(identity, pins)) or (origin := identity.origin()) is None:
             return _Match.NONE
+        if identity.own_progress and not earlier.own_progress:
+            return _Match.NONE
         bounded = [label for label in pins.sources if label.startswith(BOUNDED_QUERY)]
         before, now = earlier.reads or _reads_of(pins), identity.reads()
         shared = [
@@ -193,25 +225,41 @@ class FlowPlacement(Placement):
         ]
         whole = len(shared) == len(before) == len(now) and bool(bounded) == (flow.pace is Pace.ONCE)
         if earlier.origin:
-            if (now and not shared) or not origin.resumes(earlier.origin):
+            if (now and not shared) or origin.start not in (0, earlier.origin.start):
                 return _Match.NONE
             if whole and origin.query == earlier.origin.query:
                 return _Match.EXACT
-            # The edit of a sink that is written once would never show.
-            match = _Match.EDITED if whole and not bounded else _Match.DOUBTFUL
+            if origin.resumes(earlier.origin):
+                # The edit of a sink that is written once would never show.
+                match = _Match.EDITED if whole and not bounded else _Match.DOUBTFUL
+            elif folder == flow.name or self._has_left_its_file(folder, pins):
+                match = _Match.DOUBTFUL
+            else:
+                return _Match.NONE
         elif bounded == [BOUNDED_QUERY + definition(self._context.graph, flow)]:
             return _Match.DOUBTFUL if any_topic else _Match.EXACT
         elif shared or (bounded and flow.pace is Pace.ONCE):
             # This checkpoint has no record of where it began, of its topic, or of what a bounded query read.
-            match = _Match.EDITED if whole and not (bounded or origin.start or any_topic) else _Match.DOUBTFUL
+            unknown = bounded or origin.start or any_topic or identity.is_named_by_variable
+            match = _Match.EDITED if whole and not unknown else _Match.DOUBTFUL
         else:
             return _Match.NONE
-        return _Match.NONE if any(sink.options.own_progress for sink in flow.sinks) else match
+        return _Match.NONE if identity.own_progress else match
 
-    def _keys_of_others(self, table_id: str) -> set[str]:
+    def _has_left_its_file(self, folder: str, pins: Pins) -> bool:
+        """A sink that its pipeline file still declares is another pipeline's. Any other may have moved here."""
+        if pins.placement.file is None:
+            return False
+        try:
+            document = Document.read(Path(os.path.normpath(Path(self._store.location, pins.placement.file))))
+        except UsageError:
+            return True
+        return not any(declares(document, sink) for sink in pins.tables or [_owner(folder, pins)])
+
+    def _keys_of_others(self, table_id: str, checkpoints: dict[str, Pins]) -> set[str]:
         return {
             pins.key_of(sink)
-            for folder, pins in self._checkpoints().items()
+            for folder, pins in checkpoints.items()
             for sink, written in pins.tables.items()
             if written == table_id and folder != self._folder_name
         }
