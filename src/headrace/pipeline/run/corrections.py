@@ -79,7 +79,6 @@ class Corrections:
         """Take harmless corrections as read. The run's first check does this, before any flow starts."""
         if self._accepted or not self._sources:
             return
-        self._accepted = True
         for folder in (name for name in self._store.names("") if name.endswith(_SUFFIX)):
             flow, _, failed_source = folder.removesuffix(_SUFFIX).rpartition(".")
             if flow == self._flow.name:
@@ -93,6 +92,7 @@ class Corrections:
                     self._refuse_if_moved(source, failed)
                 else:
                     self._accept_from(folder, name, failed)
+        self._accepted = True
 
     def _keep(self, folder: str, source: FileSource, problem: str) -> None:
         store = source.folder.store
