@@ -69,6 +69,21 @@ def test_two_open_quotes_in_a_large_file_do_not_close_each_other(refusal):
     assert "a.csv" in refusal("csv", content, PEOPLE)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize(("filler", "encoding"), [(0, "utf-8-sig"), (1100, "windows-1252")])
+def test_a_line_that_ends_inside_quotes_is_dead_lettered_and_not_cut_short(source, filler, encoding):
+    content = 'id,name\r\n1,"open\r\n2,"Zoë, ""€"""\r\n\r\n3,5" disk\r\n4\r\n'
+    content += f"0,{'x' * 1000}\r\n" * filler + '5,"Main St'
+    opened = source("csv", content.encode(encoding), PEOPLE, on_bad_record="dead_letter", encoding=encoding)
+    assert list(map(tuple, opened.read().where("id > 0").collect())) == [(2, 'Zoë, "€"'), (3, '5" disk')]
+    rejected = opened.records(streaming=False).rejected().collect()
+    assert [(row.raw, "never closed" in row.reason) for row in rejected] == [
+        ('1,"open', True),
+        ("4", False),
+        ('5,"Main St', True),
+    ]
+
+
 def test_quotes_keep_delimiters_quotes_backslashes_and_line_breaks(rows):
     assert rows("csv", 'id,name\n1,"a,""b""\nc\\"\n', PEOPLE) == [(1, 'a,"b"\nc\\')]
 

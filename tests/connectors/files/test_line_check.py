@@ -59,3 +59,18 @@ def test_sound_quotes_pass_wherever_a_file_is_split(spark, source):
     finally:
         spark.conf.unset("spark.sql.files.maxPartitionBytes")
     assert dict(map(tuple, counts)) == dict.fromkeys(['a,"b",c,', '5" disk', "C:\\"], 40_000)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter", "options"),
+    [("utf-16", ",", {}), ("utf-8", "§", {"delimiter": "§"})],
+    ids=["utf-16", "delimiter of two bytes"],
+)
+def test_an_open_quote_far_into_a_file_is_found_in_any_encoding(
+    source, refusal, encoding, delimiter, options
+):
+    def content(last):
+        return (FILLER + last).replace(",", delimiter).encode(encoding)
+
+    assert source("csv", content('2,"ç"\n3,5" disk\n'), PEOPLE, **options).read().count() == 1102
+    assert "ends inside quotes" in refusal("csv", content('2,"open\n3,Cy\n'), PEOPLE, **options)

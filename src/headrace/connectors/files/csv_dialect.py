@@ -124,6 +124,18 @@ def has_quoted_line_break(sample: Sample, delimiter: str, *, lenient: bool) -> b
     return found
 
 
+def open_quote_pattern(delimiter: str) -> str:
+    """Return the pattern, for Python and Java, of a line that ends inside a quoted value."""
+    between, opened = re.escape(delimiter), ' *+"(?:[^"]++|"")*+'
+    return rf'\A(?:(?:{opened}"|(?! *"))[^{between}]*+{between})*+{opened}$'
+
+
+def has_open_quote(sample: Sample, delimiter: str) -> bool:
+    lines = re.split("[\r\n]", sample.text)[: None if sample.whole else -1]
+    pattern = re.compile(open_quote_pattern(delimiter))
+    return any(line.count('"') % 2 and pattern.match(line) for line in lines)
+
+
 def _records(text: str, delimiter: str, count: int, whole: bool) -> list[list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != " ")
     records = list(islice(reader, count + 1))

@@ -1,7 +1,7 @@
 """CSV by RFC 4180. Spark's reader splits it into text, and each file's columns are found by its own header."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
@@ -11,60 +11,35 @@ from headrace.connectors.files.csv_dialect import (
     BACKSLASH,
     Header,
     find_header,
+    has_open_quote,
     has_quoted_line_break,
     with_doubled_quotes,
 )
 from headrace.connectors.files.csv_inference import inferred_types
-from headrace.connectors.files.csv_numbers import Numbers, find_numbers
+from headrace.connectors.files.csv_numbers import find_numbers
+from headrace.connectors.files.csv_records import ESCAPED, LINES, CsvDialect, scan_records
 from headrace.connectors.files.folder_columns import folder_keys
-from headrace.connectors.files.formats import FILE, FileDialect, FileFormat, Files, Load, Scan
+from headrace.connectors.files.formats import FILE, FileFormat, Files, Load, Scan
 from headrace.connectors.files.layout import Layout
 from headrace.connectors.files.line_check import LineCheck, scan_options
 from headrace.connectors.files.names import folded, positions
 from headrace.connectors.files.options import CsvOptions
 from headrace.connectors.files.samples import SAMPLE_BYTES, Sample, in_parallel, sample
 from headrace.connectors.records.readings import (
-    NO_TEXT,
-    PROBLEM,
-    RECORD_BYTES,
-    TOO_LARGE,
     Reading,
     Records,
     about,
-    bound,
     well_formed,
 )
 from headrace.connectors.records.text_values import is_number, typed
 from headrace.errors import BadRecordError, UsageError, did_you_mean
 from headrace.protocol.schema import Field, StructType, sql_type
-from headrace.spark.failures import BAD_RECORD, explained
+from headrace.spark.failures import explained
 from headrace.spark.literals import literal
 from headrace.storage.store import FileInfo, Store
 
-_UNSPLIT = "_headrace_unsplit"
 _QUOTES_BYTES = 1 << 20
 _SURVEYED_FILES = 8
-_ESCAPED = r'\\[\\"]'
-_AROUND_NAMES = '\ufeff" '
-_JOINING = (
-    f"'escape', {literal(chr(34))}, 'ignoreLeadingWhiteSpace', 'false', 'ignoreTrailingWhiteSpace', 'false'"
-)
-
-
-@dataclass(frozen=True)
-class CsvDialect(FileDialect):
-    """`places` has each column's position among the `names`. `check` is for what lies past the file's sample."""
-
-    names: tuple[str, ...]
-    places: tuple[int | None, ...]
-    delimiter: str = ","
-    encoding: str = "utf-8"
-    multiline: bool = False
-    spaced: bool = False
-    above: tuple[str, ...] = ()
-    must_be_empty: tuple[int, ...] = ()
-    numbers: Numbers = field(default_factory=Numbers)
-    check: LineCheck | None = None
 
 
 class CsvFormat(FileFormat[CsvDialect]):
@@ -116,6 +91,7 @@ class CsvFormat(FileFormat[CsvDialect]):
         types = {place: column.type for place, column in placed if place is not None}
         longer = found if found.whole else self._sample(name, _QUOTES_BYTES)
         multiline = self._is_multiline(name, info, longer, header.delimiter)
+        open_quotes = not multiline and self._is_lenient(longer) and has_open_quote(longer, header.delimiter)
         return CsvDialect(
             names=header.names,
             places=places,
@@ -126,7 +102,8 @@ class CsvFormat(FileFormat[CsvDialect]):
             above=header.above,
             must_be_empty=tuple(i for i in header.unused if i not in places),
             numbers=find_numbers(found.file, header, types, self._options),
-            check=None if longer.whole else self._check(header, found.encoding, multiline),
+            check=None if longer.whole else self._check(header, found.encoding, multiline or open_quotes),
+            open_quotes=open_quotes,
             folders=folder_keys(found.file, (column for place, column in placed if place is None)),
         )
 
@@ -146,49 +123,7 @@ class CsvFormat(FileFormat[CsvDialect]):
         }
 
     def scan(self, load: Load, dialect: CsvDialect, columns: StructType) -> DataFrame:
-        """Return the columns as text, named c0, c1 and so on, beside the `line` that they are from."""
-        raw = [f"r{i}" for i in range(len(dialect.names))]
-        frame = load(
-            "csv",
-            StructType(tuple(Field(name, "string") for name in (*raw, _UNSPLIT))),
-            {
-                "header": self._options.header and not dialect.above,
-                "sep": dialect.delimiter.replace("\\", "\\\\"),
-                "escape": self._options.escape or '"',
-                "encoding": encodings.spark_charset(dialect.encoding),
-                "multiLine": dialect.multiline or encodings.is_wide(dialect.encoding),
-                # Otherwise a quote that is left open takes in all records up to the next quote.
-                "unescapedQuoteHandling": "RAISE_ERROR" if dialect.multiline else "STOP_AT_DELIMITER",
-                "ignoreLeadingWhiteSpace": dialect.spaced,
-                "mode": "PERMISSIVE",
-                "columnNameOfCorruptRecord": _UNSPLIT,
-                # With pruning, Spark does not count a record's values.
-                "columnPruning": False,
-                **scan_options(dialect.check),
-            },
-        )
-        texts = [encodings.corrected(name, dialect.encoding) for name in raw]
-        if dialect.multiline or encodings.is_wide(dialect.encoding):
-            # This reader takes the first line's end for that of all, and keeps a byte-order mark.
-            texts[-1] = f"nullif(rtrim({literal(chr(13))}, {texts[-1]}), '')"
-            texts[0] = f"nullif(ltrim('\ufeff', {texts[0]}), '')"
-        # Spark keeps no line that it could split, so that one is put together again.
-        joining = f"map('sep', {literal(dialect.delimiter.replace(chr(92), chr(92) * 2))}, {_JOINING})"
-        line = encodings.corrected(
-            f"coalesce({_UNSPLIT}, to_csv(struct({', '.join(raw)}), {joining}))", dialect.encoding
-        )
-        kept = _is_record(raw, texts, dialect)
-        # In a lone column of text, the column's name is as good a value as any.
-        placed = zip(columns, dialect.places, strict=True)
-        typed_at = [place for c, place in placed if place is not None and c.type not in ("string", "void")]
-        if self._options.header and (len(raw) > 1 or typed_at):
-            kept += f" AND {_is_no_header(texts, dialect, raw[min(typed_at, default=0)])}"
-        return frame.where(kept).selectExpr(
-            *(f"{self._text(texts, place, dialect)} AS c{i}" for i, place in enumerate(dialect.places)),
-            f"{line} AS line",
-            f"{_problem(raw, dialect)} AS {PROBLEM}",
-            FILE,
-        )
+        return scan_records(load, dialect, columns, self._options)
 
     def read(self, scanned: DataFrame, layout: Layout, columns: StructType) -> Records:
         readings = {c.name: self._value(f"c{i}", c).held_to(c) for i, c in enumerate(columns)}
@@ -207,14 +142,18 @@ class CsvFormat(FileFormat[CsvDialect]):
             return find_header(found, self._options, columns.names)
         return header
 
-    def _check(self, header: Header, encoding: str, multiline: bool) -> LineCheck:
-        if multiline or encodings.is_wide(encoding) or not header.delimiter.isascii():
+    def _check(self, header: Header, encoding: str, quotes_settled: bool) -> LineCheck:
+        if quotes_settled or encodings.is_wide(encoding):
             return LineCheck()
+        # Of a delimiter of several bytes, the last tells where a value starts.
+        delimiter = header.delimiter.encode(encoding, "replace")
         return LineCheck(
-            delimiter=ord(header.delimiter) if self._options.multiline is None else None,
+            delimiter=int.from_bytes(delimiter[-1:], signed=True)
+            if self._options.multiline is None
+            else None,
             spaced=header.spaced,
             backslash_escapes=self._options.escape == "\\",
-            backslash=None if self._options.escape else ". ".join(BACKSLASH),
+            backslash=None if self._options.escape or len(delimiter) > 1 else ". ".join(BACKSLASH),
         )
 
     def _places(
@@ -244,11 +183,16 @@ class CsvFormat(FileFormat[CsvDialect]):
         self._undeclared.report(file, others, closed=bool(layout.inferred))
         return tuple(found[column][0] if column in found else None for column in columns.names)
 
+    def _is_lenient(self, found: Sample) -> bool:
+        """Say whether a line with an open quote can be dead-lettered by itself."""
+        unset = self._options.multiline is None
+        return self._options.dead_letter and unset and not encodings.is_wide(found.encoding)
+
     def _is_multiline(self, name: str, info: FileInfo, found: Sample, delimiter: str) -> bool:
         given = self._options.multiline
         if given is False or not (given or '"' in found.text):
             return False
-        breaks = has_quoted_line_break(found, delimiter, lenient=self._options.dead_letter and not given)
+        breaks = has_quoted_line_break(found, delimiter, lenient=self._is_lenient(found))
         if (breaks or given) and not found.whole:
             self._check_quotes(name, info, found)
         return bool(breaks or given)
@@ -256,12 +200,10 @@ class CsvFormat(FileFormat[CsvDialect]):
     def _check_quotes(self, name: str, info: FileInfo, found: Sample) -> None:
         """Spark's reader says nothing of a quote that is open at the end of a file, so they are counted."""
         wide = encodings.is_wide(found.encoding)
-        lines = self._loading({name: info})(
-            "text", StructType((Field("value", "string"),)), {"wholetext": wide, **scan_options(LineCheck())}
-        )
+        lines = self._loading({name: info})("text", LINES, {"wholetext": wide, **scan_options(LineCheck())})
         text = f"decode(binary(value), {literal(found.encoding if wide else 'iso-8859-1')})"
         if self._options.escape == "\\":
-            text = f"regexp_replace({text}, {literal(_ESCAPED)}, '')"
+            text = f"regexp_replace({text}, {literal(ESCAPED)}, '')"
         quotes = f"sum(octet_length({text}) - octet_length(replace({text}, {literal(chr(34))})))"
         with explained():
             [[count]] = lines.selectExpr(quotes).collect()
@@ -270,14 +212,6 @@ class CsvFormat(FileFormat[CsvDialect]):
                 f"{found.file}: one of its quotes is never closed",
                 "Close it, and double each quote inside a value. If the file is half written, replace it.",
             )
-
-    def _text(self, texts: list[str], place: int | None, dialect: CsvDialect) -> str:
-        if place is None:
-            return NO_TEXT
-        text = texts[place]
-        if self._options.null_value:
-            text = f"nullif({text}, {literal(self._options.null_value)})"
-        return dialect.numbers.respelled(text, place)
 
     def _value(self, text: str, column: Field) -> Reading:
         if not isinstance(column.type, str) or column.type == "variant":
@@ -296,64 +230,6 @@ class CsvFormat(FileFormat[CsvDialect]):
             "; decimal_separator says whether 1,234 or 1.234 is a fraction" if is_number(column.type) else ""
         )
         return typed(text, column.type, column.name, self._options, more)
-
-
-def _is_record(raw: list[str], texts: list[str], dialect: CsvDialect) -> str:
-    """A spreadsheet saves an empty row as a line of delimiters."""
-    blank = literal(f"{dialect.delimiter} \t\r\n")
-    filled = (
-        f"if({_UNSPLIT} IS NULL, coalesce({', '.join(raw)}) IS NOT NULL, btrim({_UNSPLIT}, {blank}) <> '')"
-    )
-    if not dialect.above:
-        return filled
-    # Spark cannot skip lines, so those above the header are known by their values.
-    values = ", ".join(f"nullif(trim({text}), '')" for text in texts)
-    cut = ("\x01".join(each.split("\x01")[: len(raw)]) for each in dialect.above)
-    return f"{filled} AND concat_ws({literal(chr(1))}, {values}) NOT IN ({', '.join(map(literal, cut))})"
-
-
-def _is_no_header(texts: list[str], dialect: CsvDialect, figures: str) -> str:
-    """Files that were joined bring their headers. One in another order would swap the values below it.
-
-    `figures` is the column that most likely starts with a digit, which is the quickest sign of a record.
-    """
-    names = ["" if name == f"_c{i}" else name.lower() for i, name in enumerate(dialect.names)]
-    listed = ", ".join(map(literal, names))
-    # A later file also brings its byte-order mark, which hides that the first name is quoted.
-    values = [f"lower(btrim(coalesce({text}, ''), {literal(_AROUND_NAMES)}))" for text in texts]
-    reordered = "a header comes again in it, with the columns in another order. Split the file there."
-    verdict = (
-        f"CASE WHEN names = array({listed}) THEN false "
-        f"WHEN sort_array(names) = sort_array(array({listed})) "
-        f"THEN raise_error(concat({literal(BAD_RECORD)}, {FILE}, {literal(f': {reordered}')})) ELSE true END"
-    )
-    # One value settles it for nearly every record.
-    suspect = f"lower(trim({texts[1]}))" if len(texts) > 1 and names[1] else values[0]
-    suspect = f"{suspect} IN ({listed})"
-    if not any(name[:1].isdigit() for name in names):
-        suspect = f"({figures} IS NULL OR {figures} < '0' OR {figures} >= ':') AND {suspect}"
-    return f"if({suspect}, {bound('array(' + ', '.join(values) + ')', 'names', verdict)}, true)"
-
-
-def _problem(raw: list[str], dialect: CsvDialect) -> str:
-    uneven = (
-        f"does not have the {len(raw)} values of {dialect.delimiter.join(dialect.names)[:300]}. Correct the file, "
-        "or set delimiter or skip_lines; if quoted values hold line breaks, set multiline = true."
-    )
-    # A flat sum, since Spark's stack does not hold a chain of thousands.
-    sizes = [f"coalesce(octet_length({name}), 0)" for name in raw]
-    while len(sizes) > 1:
-        sizes = [f"({' + '.join(sizes[i : i + 8])})" for i in range(0, len(sizes), 8)]
-    cases = [
-        # Naming a column besides the unsplit record is a rule of Spark's.
-        f"WHEN {_UNSPLIT} IS NOT NULL THEN {about('the record', f'coalesce({_UNSPLIT}, r0)', uneven)}",
-        f"WHEN {sizes[0]} > {RECORD_BYTES} THEN {about('the record', 'r0', TOO_LARGE)}",
-        *(
-            f"WHEN trim(r{i}) <> '' THEN {about('the value', f'r{i}', 'is in a column without a name. Name it.')}"
-            for i in dialect.must_be_empty
-        ),
-    ]
-    return f"CASE {' '.join(cases)} END"
 
 
 def _used(header: Header) -> tuple[str, ...]:
