@@ -159,10 +159,20 @@ def test_a_missing_folder_or_nothing_to_infer_from_is_a_wrong_location(source, l
         source("csv")
 
 
-def test_a_delta_table_is_not_read_as_plain_files(source, landing):
-    (landing / "_delta_log").mkdir()
-    with pytest.raises(OptionError, match="type = 'delta'"):
+@pytest.mark.parametrize(("kind", "folder"), [("delta", "_delta_log"), ("hudi", ".hoodie")])
+def test_a_table_is_not_read_as_plain_files(source, landing, kind, folder):
+    (landing / folder).mkdir()
+    with pytest.raises(OptionError, match=f"type = '{kind}'"):
         source("parquet", None, "id INT")
+
+
+def test_a_bounded_source_has_changed_when_a_file_is_rewritten_with_its_length_and_time(source, landing):
+    prints = set()
+    for content in ("id\n1\n", "id\n2\n"):
+        opened = source("csv", content, "id INT", mode="batch")
+        os.utime(landing / "a.csv", (1e9, 1e9))
+        prints.add(opened.fingerprint())
+    assert len(prints) == 2
 
 
 def test_a_pin_from_a_newer_release_or_a_damaged_one_is_refused():

@@ -134,17 +134,8 @@ class Arrivals:
         found = self._stat(self._due()).items()
         now = self._described({name: info for name, info in found if info and self._differs(name, info)})
         for name, taken in now.items():
-            if (read := self._ledger.files[name]).matches(taken):
-                continue
-            how = f"it had {read.size:,} bytes, and has {taken.size:,}"
-            raise BadRecordError(
-                f"{self._folder.store.locate(name)} changed after it was read: "
-                f"{'it was written again at the same length' if read.size == taken.size else how}. "
-                "A file is read once, so the change is not in the table",
-                "Load the sink again with --reset; only that mends a record that was read wrong or cut short. "
-                f"Or put just the added records in a new file, and give the source {_skipping([name])}. "
-                "A longer settle_time waits for slow writers.",
-            )
+            if not (read := self._ledger.files[name]).matches(taken):
+                raise _changed(self._folder.store.locate(name), name, read, taken)
         self._ledger.amend(now)
 
     def _due(self) -> list[str]:
@@ -171,6 +162,22 @@ def refuse_missing(folder: Folder, absent: Sequence[str]) -> None:
             "Put each file back under its name, or mount its share, and run again. "
             f"To go on without these rows, give the source {_skipping(named)}.",
         )
+
+
+def _changed(file: str, name: str, read: Taken, now: Taken) -> BadRecordError:
+    if read.size != now.size:
+        how = f"it had {read.size:,} bytes, and has {now.size:,}"
+    elif read.checksum is None:
+        how = "it was put again at the same length, and its ETag differs"
+    else:
+        how = "it was written again at the same length"
+    return BadRecordError(
+        f"{file} changed after it was read: {how}. A file is read once, so the change is not in the table",
+        "Load the sink again with --reset; only that mends a record that was read wrong or cut short. "
+        "Or put the file back as it was, and any added records in a new file. "
+        f"To go on without the change, set on_changed_file = 'ignore', or {_skipping([name])}, which also "
+        "hides the file from any sink that has yet to read it. A longer settle_time waits for slow writers.",
+    )
 
 
 def _skipping(names: Sequence[str]) -> str:

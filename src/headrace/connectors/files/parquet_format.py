@@ -27,6 +27,7 @@ from headrace.storage.store import FileInfo, Store
 
 # pandas stores an index without a name only when it is no plain range, so some files of one job have it.
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_TABLE_FOLDERS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 # A file of Spark's says which calendar it has. Any other has Parquet's.
 _CALENDAR = {"datetimeRebaseMode": "CORRECTED", "int96RebaseMode": "CORRECTED"}
 
@@ -45,10 +46,10 @@ class ParquetFormat(FileFormat[ParquetDialect]):
         self._store, self._options, self._undeclared = store, options, undeclared
 
     def survey(self, files: Files, declared: StructType | None) -> tuple[str, ...] | None:
-        if "_delta_log" in self._store.names(""):
+        if kind := next(filter(None, map(_TABLE_FOLDERS.get, self._store.names(""))), None):
             raise OptionError(
-                f"{self._store.location} is a Delta table, whose files include rows that were deleted",
-                "Set type = 'delta'.",
+                f"{self._store.location} is a {kind} table, whose files include rows that were deleted",
+                f"Set type = '{kind.lower()}'.",
                 option="type",
             )
         return next((tuple(self._footer(name, files).columns.names) for name in files), None)

@@ -83,7 +83,7 @@ class FileSource:
 
     def fingerprint(self) -> str:
         """Return a value that changes when a file is added, removed or rewritten."""
-        files = [(name, info.size, info.modified) for name, info in self.folder.files().items()]
+        files = [(name, info.size, info.stamp or info.modified) for name, info in self.folder.files().items()]
         return hashlib.sha256(repr(files).encode()).hexdigest()
 
     def _present_files(self) -> Files:
