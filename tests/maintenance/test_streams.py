@@ -179,6 +179,8 @@ def test_the_commands_follow_each_tables_properties_and_go_on_past_a_broken_one(
         "due": ("replaced 3 files by 1", False),
     }
     assert "due: compaction, 3 of 3 files" in progress
+    assert lake.table("broken").snapshot().totals().files == 2
+    assert "headrace repair broken" in cli("optimize", "broken", exits=1)[1]
     assert lake.table("off").maintain(spark) == []
     [report], progress = cli("optimize", "off", "--zorder", "id")
     assert (report["files_removed"], report["files_added"], report["version"]) == (3, 1, 4)
@@ -209,7 +211,7 @@ PIPELINE = """
 CREATE SOURCE changes (id BIGINT, v INT, _seq INT, _op STRING)
 WITH (type = 'json', location = 'landing/', max_files_per_trigger = 1);
 CREATE SINK journal WITH (location = 'journal/', min_files_for_compaction = 2, compaction_check_commits = 2)
-AS SELECT id, _seq FROM changes;
+AS SELECT id, _seq, _op FROM changes;
 CREATE SINK state WITH (
   write_mode = 'upsert', keys = 'id', deletion_vectors = true,
   min_files_for_compaction = 2, compaction_check_commits = 1

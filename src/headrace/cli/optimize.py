@@ -46,5 +46,6 @@ def optimize(
             | asdict(report)
             | {"seconds": round(report.seconds, 3)}
         )
-    if not (report.commits or report.files_skipped or report.files_damaged or stop.is_set()):
+        report.check_sound(opened.name)
+    if not (report.commits or report.files_skipped or stop.is_set()):
         note("There was nothing to rewrite.")

@@ -76,6 +76,14 @@ class OptimizeReport:
     seconds: float = 0.0
     files_damaged: int = 0
 
+    def check_sound(self, table: str) -> None:
+        """Fail a task or a command that went round damage, so that whoever runs it hears of that."""
+        if self.files_damaged:
+            raise CorruptTableError(
+                f"{self.files_damaged:,} of the files of {table} cannot be read, and were left out of compaction",
+                f"Put them back from a backup, or drop them with `headrace repair {shlex.quote(table)}`.",
+            )
+
 
 class Compactor:
     def __init__(self, log: Log, spark: Callable[[], "SparkSession"]) -> None:

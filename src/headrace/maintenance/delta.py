@@ -30,6 +30,7 @@ def _compaction_task(log: Log, spark: Callable[[], "SparkSession"], keyed: bool)
     def run(turn: Turn) -> str | None:
         # An append never conflicts with compaction, so neither waits for the other.
         report = compactor.run_due(turn if keyed else replace(turn, between_batches=nullcontext))
+        report.check_sound(log.name)
         return (
             f"replaced {report.files_removed:,} files by {report.files_added:,}" if report.commits else None
         )
