@@ -5,6 +5,7 @@ import pytest
 from headrace.connectors.hudi.format import HudiAddress
 from headrace.connectors.hudi.options import HudiSourceOptions
 from headrace.connectors.hudi.table import HudiTable
+from headrace.connectors.native.source import NativeSource
 from headrace.errors import UnavailableError, UnsupportedFeatureError
 from headrace.storage.locations import open_store
 from tests.support.hudi import FORGETFUL, foreign_write, hudi_rs, needs_hudi
@@ -51,6 +52,25 @@ def test_a_table_without_meta_fields_has_its_versions_and_is_refused_as_a_stream
     assert (ids_in(table.read(spark, first)), ids_in(table.read(spark, second))) == ([1], [1, 2])
     with pytest.raises(UnsupportedFeatureError, match=r"hoodie.populate.meta.fields = false.*mode = 'batch'"):
         table.advance(first, second, HudiSourceOptions())
+
+
+def test_a_source_does_not_pass_a_commit_from_the_future_and_so_misses_none(spark, tmp_path):
+    location = tmp_path / "t"
+    for id_ in (1, 2):
+        foreign_write(spark.range(id_, id_ + 1, 1, 1), location)
+    first, early = timeline_of(location).active()
+    table = HudiAddress("t", str(location)).table(spark, None)
+    source = NativeSource(
+        spark, table, HudiSourceOptions(mode="incremental", since_version=int(first.requested))
+    )
+    complete_at(location, early, int(early.completed) + 10**13)
+    with pytest.raises(UnavailableError, match="clock has not reached"):
+        source.poll()
+    foreign_write(spark.range(3, 4, 1, 1), location)
+    _, later, ahead = timeline_of(location).active()
+    # As when the clock has caught up with it.
+    complete_at(location, ahead, int(later.completed) + 1)
+    assert sorted(source.poll()["id"].to_pylist()) == [2, 3]
 
 
 def test_nothing_is_written_behind_a_commit_from_the_future(writing):

@@ -62,6 +62,8 @@ logger = logging.getLogger(__name__)
 _IDENTITY = f"{OWN_FOLDER}/table.json"
 _WRITE_LOCK = f"{OWN_FOLDER}/locks/write"
 _LOCK_WAIT_SECONDS = 600
+# In milliseconds, how far another writer's sound clock may be ahead of ours, and how far its time zone.
+_SKEW, _ZONES = 60_000, 26 * 3_600_000
 
 
 class _Identity(Record, frozen=True, kw_only=True):
@@ -168,6 +170,11 @@ class HudiFormatTable(FormatTable):
     def version_at(self, millis: int) -> int:
         return reading.version_at(HudiTable.open(self._store), millis)
 
+    def check_in_order(self) -> None:
+        table = HudiTable.open(self._store)
+        remedy = "If it is the commit's time that is wrong, roll that commit back in Hudi."
+        _check_clock(table, remedy, _SKEW if table.is_in_utc else _ZONES)
+
     def advance(self, after: int, until: int, options: NativeSourceOptions) -> int:
         return reading.advance(HudiTable.open(self._store), after, until, options)
 
@@ -218,7 +225,7 @@ class HudiFormatTable(FormatTable):
         state: State,
         more: Mapping[str, str] | None = None,
     ) -> Written:
-        _check_clock(table)
+        _check_clock(table, "If it is the commit's time that is wrong, write to a new location.")
         state = replace_fields(state, commit=uuid.uuid4().hex)
         settings = {**runtime.write_settings(table, options), **(more or {}), STATE_KEY: state.to_json()}
         failure: HeadraceError | None = None
@@ -260,14 +267,14 @@ class HudiFormatTable(FormatTable):
                 yield
 
 
-def _check_clock(table: HudiTable) -> None:
-    """Hudi orders commits by the clock. One that sorted before the last would be missed, and written again."""
+def _check_clock(table: HudiTable, remedy: str, margin: int = 0) -> None:
+    """Hudi orders commits by the clock. One that sorts before the last is missed by a source, and redone by a sink."""
     latest = table.timeline.latest()
-    if latest and latest.completed > table.time_text(now_millis()):
+    if latest and latest.completed > table.time_text(now_millis() + margin):
         raise UnavailableError(
             f"the last commit of the Hudi table {table.location} completed at {latest.completed}, "
             "which this machine's clock has not reached",
-            "Correct the clock. If it is the commit's time that is wrong, write to a new location.",
+            f"Correct the clock. {remedy}",
         )
 
 

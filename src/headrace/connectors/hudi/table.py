@@ -92,6 +92,10 @@ class HudiTable:
         return self.properties.get("hoodie.populate.meta.fields", "true").lower() == "true"
 
     @property
+    def is_in_utc(self) -> bool:
+        return self.properties.get("hoodie.table.timeline.timezone") == "UTC"
+
+    @property
     def timeline(self) -> Timeline:
         self.check_version()
         folder = self.properties.get("hoodie.timeline.path", "timeline")
@@ -118,8 +122,7 @@ class HudiTable:
 
     def time_text(self, millis: int) -> str:
         """Spell a time as the timeline does. A table that is not on UTC has the zone of whoever writes it."""
-        in_utc = self.properties.get("hoodie.table.timeline.timezone") == "UTC"
-        return from_millis(millis).astimezone(UTC if in_utc else None).strftime("%Y%m%d%H%M%S%f")[:-3]
+        return from_millis(millis).astimezone(UTC if self.is_in_utc else None).strftime("%Y%m%d%H%M%S%f")[:-3]
 
     def _listed(self, key: str) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, self.properties.get(key, "").split(","))))
