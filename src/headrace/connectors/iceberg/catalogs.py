@@ -17,6 +17,7 @@ METADATA_FILE = (".metadata.json", ".metadata.json.gz")
 GLUE_KEYS = "client.credentials-provider"
 
 _S3 = re.compile(r"s3[an]?://", re.IGNORECASE)
+_SECRET = re.compile(r"(token|credential|password|secret|secret-access-key|authorization)$", re.IGNORECASE)
 _KEYS = {
     "aws_access_key_id": ("s3.access-key-id", "rest.access-key-id", f"{GLUE_KEYS}.id"),
     "aws_secret_access_key": ("s3.secret-access-key", "rest.secret-access-key", f"{GLUE_KEYS}.secret"),
@@ -69,6 +70,10 @@ class Place:
     @property
     def name(self) -> str:
         return str(self.location) if self.type == "file" else ".".join((*self.namespace, self.table))
+
+    @property
+    def has_secrets(self) -> bool:
+        return any(map(_SECRET.search, self.settings))
 
     @property
     def packages(self) -> list[Package]:

@@ -26,7 +26,7 @@ from headrace.errors import (
 )
 from headrace.spark import bridge
 from headrace.spark.jars import ICEBERG_AWS, check_loaded
-from headrace.spark.runtime.encryption import check_storage_keys
+from headrace.spark.runtime.encryption import check_encrypted, check_storage_keys
 from headrace.spark.stores import hadoop_url
 from headrace.storage.credentials import settings_of, use_options
 from headrace.storage.urls import parse_object_url
@@ -153,6 +153,9 @@ class Runtime:
         aws = settings_of(parse_object_url(bucket))
         if ICEBERG_AWS in place.packages:
             check_storage_keys(self.spark, aws, place.name)
+        if place.has_secrets:
+            # Iceberg hands all of a catalog's properties to its FileIO, which each task is sent.
+            check_encrypted(self.spark, f"the login to the catalog of {place.name}")
         return paths | place.properties(aws)
 
     def _hadoop(self) -> Any:
