@@ -7,7 +7,7 @@ from datetime import timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable
+from deltalake import DeltaTable, write_deltalake
 from deltalake.exceptions import DeltaError
 
 import headrace
@@ -132,6 +132,21 @@ def test_stored_metadata_of_a_feature_that_is_off_is_dropped_by_the_next_write(t
 def change_columns(table, change):
     alter(table.log, "ALTER", lambda base: with_columns_changed(base.metadata, change, "t"))
     return table.snapshot().metadata.configuration.get(STATS_COLUMNS)
+
+
+def test_a_prepared_epoch_and_a_reader_go_on_after_another_write_has_mended_the_schema(tmp_path):
+    schema = pa.schema([pa.field("id", pa.int64(), metadata={"CURRENT_DEFAULT": "1"})])
+    write_deltalake(tmp_path, pa.table({"id": [0]}, schema=schema))
+    table = headrace.open_table(tmp_path)
+    source = table.source()
+    source.poll()
+    with table.sink("loader") as sink:
+        sink.write(pa.table({"id": [1]}))
+        prepared = sink.prepare(0)
+        table.append(pa.table({"id": [2]}))
+        assert "CURRENT_DEFAULT" not in table.snapshot().metadata.schema_string
+        sink.commit(prepared)
+    assert sorted(id_ for rows in iter(source.poll, None) for id_ in rows["id"].to_pylist()) == [1, 2]
 
 
 def test_the_statistics_columns_follow_renames_drops_and_restores(tmp_path):
