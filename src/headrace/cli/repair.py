@@ -60,5 +60,6 @@ def repair(
     note(f"Would drop {lost}." if dry_run else f"Dropped {lost}, in version {report.version}.")
     if followers:
         note(
-            f"Unless they skip changes, its readers stop at a repair, and need --reset: {', '.join(followers)}."
+            f"Unless they skip changes, its readers stop at a repair: {', '.join(followers)}. "
+            "One that is named SINK.SOURCE goes on after `--reset SINK`."
         )
