@@ -12,6 +12,7 @@ from headrace.pipeline.settings import FilesSource, RecordSource
 from headrace.spark.failures import explained
 from headrace.storage.records import Record, decode_record
 
+_SUFFIX = ".units.json"
 _settling = threading.Lock()
 
 
@@ -55,7 +56,7 @@ def settle_units(plan: Plan, names: list[str], error: HeadraceError) -> bool:
 class _Source:
     def __init__(self, plan: Plan, node: RecordSource, options: EnvelopeOptions) -> None:
         self._plan, self._node, self._options = plan, node, options
-        self.units, self.path = options.settled_units, f"{node.name}.units.json"
+        self.units, self.path = options.settled_units, node.name + _SUFFIX
         named = [node.written[name].value for name in ("topic", "location") if name in node.written]
         self._origin = hashlib.sha256(repr(named).encode()).hexdigest()[:12]
 
@@ -68,11 +69,18 @@ class _Source:
         return unsettled(self._plan.columns[self._node.name], self._options)
 
     def pinned(self) -> _Pinned | None:
-        store = self._plan.checkpoints
-        if store.stat(self.path) is None:
-            return None
-        found = decode_record(store.read(self.path), _Pinned, store.locate(self.path))
-        return found if found.origin == self._origin else None
+        """A source that was renamed takes over the file of its old name."""
+        store, declared = self._plan.checkpoints, self._plan.pipeline.graph.nodes
+        names = [name for name in store.names("") if name.endswith(_SUFFIX)]
+        renamed = [name for name in names if name.removesuffix(_SUFFIX) not in declared]
+        for name in [self.path] if self.path in names else renamed:
+            found = decode_record(store.read(name), _Pinned, store.locate(name))
+            if found.origin == self._origin:
+                if name != self.path:
+                    self.pin(found.units)
+                    store.delete_many([name])
+                return found
+        return None
 
     def pin(self, units: Mapping[str, str | None]) -> None:
         pinned = _Pinned(units={**self.units, **units}, origin=self._origin)
