@@ -70,6 +70,24 @@ def test_a_marker_that_no_row_can_fill_is_refused(lake, events):
     assert (table.latest_version(), data_files(table)) == (0, [])
 
 
+def test_rows_with_an_op_that_are_not_debeziums_cost_no_more_jobs_than_other_rows(spark, lake, events):
+    scheduler, jobs = spark.sparkContext._jsc.sc().dagScheduler(), []
+    for op in ("_op", "kind"):
+        table = lake.create_table(f"by_{op}", "id INT, v STRING, _seq INT")
+        rows = events((1, "a", 1, "c"), (2, None, 2, "d"), columns=f"id, v, _seq, {op}")
+        before = scheduler.numTotalJobs()
+        table.upsert(rows, keys="id", delete_when=f"{op} = 'd'")
+        jobs.append(scheduler.numTotalJobs() - before)
+    assert 0 < jobs[0] <= jobs[1]
+
+
+def test_a_truncate_among_such_rows_is_followed_and_remembered(spark, lake, events):
+    table = lake.create_table("t", "id INT, v STRING, _seq INT")
+    table.upsert(events((1, "old", 1, "c"), (None, None, 5, "t"), (2, "new", 6, "c")), keys="id")
+    table.upsert(events((3, "late", 2, "c")), keys="id")
+    assert held(spark, table) == [(2, "new", 6)]
+
+
 def test_a_key_moves_through_partitions_and_a_bare_key_deletes_it(spark, lake, events):
     table = lake.create_table("t", "id INT, v STRING NOT NULL, _seq INT", partition_by="v")
     for sequence, partition in enumerate("abc"):

@@ -124,9 +124,10 @@ def test_a_truncate_empties_an_upsert_and_closes_a_history_at_its_place(project)
     ]
 
 
-def test_a_truncate_of_one_table_spares_a_sink_that_has_the_rows_of_two(project):
-    def of(table, op, row, lsn):
-        return event(op, row, lsn, db="shop", table=table)
+@pytest.mark.parametrize("differs", ["table", "name"])
+def test_a_truncate_of_one_table_or_shard_spares_a_sink_that_has_the_rows_of_two(project, differs):
+    def of(where, op, row, lsn):
+        return event(op, row, lsn, **{"name": "main", "db": "shop", "table": "orders", differs: where})
 
     project.land(of("east", "c", {"id": 1}, 1), of("west", "c", {"id": 2}, 2), of("east", "t", None, 3))
     with pytest.raises(BadRecordError, match="rows of other tables too"):
@@ -200,6 +201,11 @@ def test_a_log_of_events_names_their_markers_for_an_upsert_of_it(project):
     project.run(logged("id INT, body STRING, _ts TIMESTAMP, _unchanged ARRAY<STRING>") + upsert)
     assert ("u", None, ["body"]) in held(project, "_op, body, _unchanged", "log")
     assert held(project, "id, loud") == [(1, "ESSAY"), (2, "NEW")]
+    project.run(
+        "CREATE SOURCE kept WITH (type = 'delta', table = 'log', mode = 'batch');"
+        + sink("SELECT id, upper(body) AS loud, _ts, _op, _seq FROM kept", name="once")
+    )
+    assert held(project, "id, loud", "once") == [(1, "ESSAY"), (2, "NEW")]
 
 
 @pytest.mark.core
@@ -235,6 +241,6 @@ def test_a_column_of_times_has_one_unit_which_is_settled_once(project):
     project.run(text)
     first.unlink()
     project.land(event("c", {"id": 3, "at": january_1970, "later": january_1970}))
-    project.run(text)
+    project.run(text.replace("SOURCE s", "SOURCE renamed").replace("FROM s", "FROM renamed"))
     years = [(id_, at.year, later and later.year) for id_, at, later in held(project, "id, at, later")]
     assert years == [(1, 1970, None), (2, 2024, None), (3, 1970, 2024)]

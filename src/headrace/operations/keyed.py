@@ -5,6 +5,7 @@ order is by sequence, then old before new, then by arrival. An upsert keeps the 
 keeps the last event of each sequence, valid until the next. What differs from the stored rows is the edits.
 """
 
+from contextlib import nullcontext
 from functools import partial, reduce
 
 from pyspark.sql import DataFrame, SparkSession
@@ -17,7 +18,7 @@ from headrace.operations.edits import AFTER, BEFORE, UPDATE, Draft, SideWrite, d
 from headrace.operations.keyed_spec import VALID_FROM, VALID_TO, KeyedSpec
 from headrace.operations.remembered import SEQUENCE, LastDeletedRow, RememberedDeletes, key_name
 from headrace.operations.upsert.event_columns import GONE
-from headrace.operations.upsert.events import has_events, prepared
+from headrace.operations.upsert.events import has_events, needs_preparing, prepared
 from headrace.operations.upsert.history import StoredRows
 from headrace.operations.upsert.log_state import LogState
 from headrace.operations.writes import with_room_for
@@ -59,12 +60,7 @@ def plan_keyed(
     check_keyed(given, spec, base)
     with drafting(spark, base) as draft:
         own = bridge.rebound(rows._jdf, bridge.java_session(spark), spark)
-        resolved, found = spec.resolved(given), _log_state(base) if has_events(given) else LogState()
-        with prepared(own, resolved, _Timeline(draft, resolved, given).stored_rows(), found) as batch:
-            columns = given if batch.rows is own else schema_of(batch.rows)
-            _Timeline(draft, batch.spec, columns).apply(batch.rows)
-        if batch.state != found:
-            draft.set_domain(LOG_DOMAIN, batch.state)
+        _apply(draft, own, spec.resolved(given), given)
         return draft.change(
             "MERGE", {"mode": "scd2" if spec.history else "upsert", "keys": ", ".join(spec.keys)}
         )
@@ -83,6 +79,18 @@ def check_keyed(given: StructType, spec: KeyedSpec, base: Snapshot) -> None:
             f"{base.log.name} keeps a history in {VALID_FROM} and {VALID_TO}, which an upsert would erase",
             "Use write_mode = 'scd2'.",
         )
+
+
+def _apply(draft: Draft, rows: DataFrame, spec: KeyedSpec, given: StructType) -> None:
+    state = _log_state(draft.base) if has_events(given) else LogState()
+    timeline, special = _Timeline(draft, spec, given), needs_preparing(given, spec, state)
+    with materialized(rows) if special and has_events(given) else nullcontext(rows) as kept:
+        if special and timeline.apply(kept, unless=special):
+            return
+        with prepared(kept, spec, timeline.stored_rows(), state) as batch:
+            _Timeline(draft, batch.spec, schema_of(batch.rows)).apply(batch.rows)
+    if batch.state != state:
+        draft.set_domain(LOG_DOMAIN, batch.state)
 
 
 def _log_state(base: Snapshot) -> LogState:
@@ -133,22 +141,24 @@ class _Timeline:
             LastDeletedRow(self._draft),
         )
 
-    def apply(self, rows: DataFrame) -> None:
-        with materialized(self._new_events(rows)) as new:
+    def apply(self, rows: DataFrame, unless: str = "false") -> bool:
+        """Do nothing, and return False, if the condition `unless` holds of a row."""
+        with materialized(self._new_events(rows, unless)) as new:
             columns = {f.name: (name, f.type) for f, name in zip(self._keys, self._key_names, strict=True)}
-            keys = keys_of(new, columns)
-            if not keys.rows:
-                return
+            keys = keys_of(new, columns, flag="special")
+            if keys.flagged or not keys.rows:
+                return not keys.flagged
             same = " AND ".join(self._spec.same_key(f"o.{name}", f"n.{name}") for name in self._key_names)
             wanted = keys.hinted(new.select(self._key_names)).alias("n")
             old = reduce(_union, self._old_events(keys)).alias("o").join(wanted, expr(same), "left_semi")
-            events = _union(new, old)
+            events = _union(new.drop("special"), old)
             events = (
                 events.repartition(keys.tasks, *self._key_names) if keys.tasks > 1 else events.repartition(1)
             )
             with materialized(self._edits(events)) as edits:
                 remember = self._memory and partial(self._memory.add, retention=self._spec.delete_retention)
                 self._draft.apply(edits, SideWrite("remember", remember) if remember else None)
+        return True
 
     def _field(self, name: str) -> Field:
         field = self._schema.find(name)
@@ -174,7 +184,7 @@ class _Timeline:
         }
         return self._memory.rows(self._spec.admitting_nulls(keys.filter(names))) if self._memory else None
 
-    def _new_events(self, rows: DataFrame) -> DataFrame:
+    def _new_events(self, rows: DataFrame, special: str) -> DataFrame:
         spec, table = self._spec, self._draft.base.log.name
         values = conversions(self._given, self._draft.base.layout)
         sequence = "0"
@@ -183,19 +193,24 @@ class _Timeline:
             values[self._sequence.name] = sequence
 
         def required(value: str, what: str) -> str:
-            return f"coalesce({value}, {refusal(f'{what} is null in a row for {table}')})"
+            return (
+                f"coalesce({value}, IF({special}, NULL, {refusal(f'{what} is null in a row for {table}')}))"
+            )
 
         def key(name: str) -> str:
             return values[name] if spec.null_keys else required(values[name], f"the key {name}")
 
         deleted = f"({spec.delete_when or 'false'}\n) IS TRUE"
+        has_row = "string(_op) IN ('c', 'u', 'r')" if self._given.find("_op") else "false"
+        bare = GONE if self._given.find(GONE) else f"{deleted} AND ({has_row}) IS NOT TRUE"
         return rows.selectExpr(
+            f"{special} AS special",
             *(f"{key(f.name)} AS {name}" for f, name in zip(self._keys, self._key_names, strict=True)),
             f"{required(sequence, f'the sequence {spec.sequence_by}')} AS {SEQUENCE}",
             f"{_NEW} AS origin",
             f"{spec.arrival(self._given)} AS arrival",
             f"{deleted} AS deleted",
-            f"{GONE if self._given.find(GONE) else deleted} AS bare",
+            f"{bare} AS bare",
             f"{row_struct(values)} AS row",
         )
 

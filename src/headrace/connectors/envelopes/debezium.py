@@ -86,6 +86,8 @@ def read_events(
     def listed(entries: list[str]) -> str:
         return f"if(op IN {_WITH_A_ROW}, array_compact(array({', '.join(entries)})), array())"
 
+    # Shards may differ in nothing but their connector's name.
+    within = ", ".join(at("source", part, "STRING") for part in ("name", "db", "schema"))
     event = event_struct(
         op="op",
         unchanged=listed(marked),
@@ -94,11 +96,11 @@ def read_events(
         sequence="sequence",
         position="nullif(greatest(place.position, sequence), 0)",
         step="place.step",
-        time=whole_micros(nanoseconds("source", "event")),
+        # Debezium's own time would be a later one when it sends the event again.
+        time=whole_micros(nanoseconds("source")),
         incremental="place.incremental",
         has_gtid=f"{at('source', 'gtid', 'STRING')} IS NOT NULL",
-        table=f"concat(concat_ws('.', {at('source', 'db', 'STRING')}, {at('source', 'schema', 'STRING')}), '.', "
-        f"{at('source', 'table', 'STRING')})",
+        table=f"concat(concat_ws('.', {within}), '.', {at('source', 'table', 'STRING')})",
     )
     return frame.selectExpr("*", *taken).selectExpr("*", f"{event} AS {EVENT}"), readings
 

@@ -16,12 +16,10 @@ never so as to give an event a lower number than it had.
 
 from headrace.connectors.records.json_values import at
 from headrace.operations.upsert.event_columns import POSITION_TYPE
-from headrace.operations.upsert.log_state import BINLOG_FILE
+from headrace.operations.upsert.log_state import AFTER_EVERY_ROW, BINLOG_BYTE, BINLOG_FILE
 from headrace.spark.literals import literal
 
 SEQUENCE_TYPE = POSITION_TYPE
-
-_BINLOG_BYTE, _AFTER_EVERY_ROW = 10**10, 10**9
 
 
 def place(op: str, source: str, event: str) -> str:
@@ -40,9 +38,9 @@ def place(op: str, source: str, event: str) -> str:
         return f"CASE WHEN {spelled} THEN ({parts[0]} * {2**48} + {parts[1]} * {2**16} + {parts[2]}) * 10 END"
 
     file = number(f"regexp_extract({field('file')}, {literal(r'[.]([0-9]+)$')})", 10)
-    binlog = f"{file} * {BINLOG_FILE} + {number(field('pos'), 12)} * {_BINLOG_BYTE}"
+    binlog = f"{file} * {BINLOG_FILE} + {number(field('pos'), 12)} * {BINLOG_BYTE}"
     in_commit_order = (
-        f"coalesce({binlog} + if({op} = 'r', 0, {_AFTER_EVERY_ROW}), "
+        f"coalesce({binlog} + if({op} = 'r', 0, {AFTER_EVERY_ROW}), "
         f"{sql_server('commit_lsn')} + if({op} = 'r', 0, 1))"
     )
 
@@ -64,12 +62,12 @@ def place(op: str, source: str, event: str) -> str:
     return f"named_struct({fields}, 'incremental', {incremental})"
 
 
-def nanoseconds(source: str, event: str) -> str:
-    """Return SQL for when the database made a change or, failing that, when Debezium saw it."""
+def nanoseconds(*parents: str) -> str:
+    """Return SQL for the first time that these have. A source's is the database's, and an event's is Debezium's."""
     units = {"ts_ns": 1, "ts_us": 10**3, "ts_ms": 10**6}
     times = (
         f"try_multiply({at(parent, name, 'BIGINT')}, {factor})"
-        for parent in (source, event)
+        for parent in parents
         for name, factor in units.items()
     )
     return f"coalesce({', '.join(times)})"

@@ -89,6 +89,7 @@ def event_of(columns: StructType, keys: Sequence[str] = ()) -> str:
         # A table does not say which kind of snapshot a read was of, and it has kept the events in their order.
         incremental="string(_op) = 'r'",
         op=f"IF(string(_op) = 't' AND ({keyed}), NULL, string(_op))",
+        table="_topic" if types.get("_topic") == "string" else "NULL",
         unchanged=listed(UNCHANGED),
         absent=listed(ABSENT),
         of_row=f"IF(string(_op) = 't', array({of_row}), array())",

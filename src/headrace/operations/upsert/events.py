@@ -12,13 +12,15 @@ from msgspec.structs import replace as replace_fields
 from pyspark.sql import DataFrame, Row
 
 from headrace.operations.keyed_spec import KeyedSpec
-from headrace.operations.upsert import ordering
+from headrace.operations.upsert import ordering, restarts
 from headrace.operations.upsert.event_columns import (
+    ABSENT,
     ARRIVAL,
     EVENT,
     GONE,
     MARKER,
     POSITION_TYPE,
+    UNCHANGED,
     changed_event,
     event_of,
 )
@@ -44,6 +46,21 @@ class Prepared:
 
 def has_events(given: StructType) -> bool:
     return bool(given.find("_op") or given.find(EVENT))
+
+
+def needs_preparing(given: StructType, spec: KeyedSpec, state: LogState) -> str | None:
+    """Return SQL that is true of a row for whose sake its batch must be `prepared`, or None if any batch must.
+
+    Most rows that have `_op` are not Debezium's, and their write need not pay for a survey.
+    """
+    if not has_events(given):
+        return "false"
+    sequence = given.find("_seq")
+    if any(map(given.find, (EVENT, UNCHANGED, ABSENT))) or (sequence and sequence.type == POSITION_TYPE):
+        return None
+    operations = "'t', 'tombstone', 'r'" if spec.history else "'t', 'tombstone'"
+    tests = [f"string(_op) IN ({operations})", *filter(None, map(_is_marker, given))]
+    return None if state.truncated else f"({' OR '.join(tests)}) IS TRUE"
 
 
 @contextmanager
@@ -132,6 +149,7 @@ class _Batch:
         if found.problems:
             history.set_aside(events.where(f"{EVENT}.problem IS NOT NULL"), f"{EVENT}.problem")
             events = events.where(f"{EVENT}.problem IS NULL")
+        events = restarts.without_unordered(history, events, found, self._state)
         if found.truncates:
             events = self._followable(events)
         # Only a delete that was written after an insert can have held it up.
@@ -156,22 +174,16 @@ class _Batch:
             self._state = replace_fields(self._state, last_delete=noted)
         if history.spec.history and (found.reads or found.unplaced):
             events = without_repeated_reads(history, events)
-        return events, self._advanced(found)
+        return events, restarts.advanced(found, self._state)
 
     def _numbered(self) -> tuple[DataFrame, Row]:
         """Return the events with their numbering added to their sequences, and their survey."""
         while True:
             found = self._survey(events := self._with_positions())
-            if found.latest is None:
-                return events, found
-            if self._state.position is None:
-                [[stored]] = self._history.all_rows().selectExpr(f"max({SEQUENCE})").collect()
-                self._state = replace_fields(self._state, position=int(stored or 0))
+            if self._state.position is None and (found.latest or found.untimed):
+                self._state = restarts.begun(self._history, self._state)
             state = self._state
-            behind = found.latest.position < max(state.position or 0, found.highest or 0)
-            if not (behind and found.latest.time > (state.time or 0)):
-                return events, found
-            if (restart := ordering.next_restart(self._history, events, state)) is None:
+            if (restart := restarts.next_restart(self._history, events, found, state)) is None:
                 return events, found
             self._state = replace_fields(state, restarts=(*state.restarts, restart))
 
@@ -189,16 +201,12 @@ class _Batch:
         return with_columns(self._given, {**values, BY_ARRIVAL: f"({by_arrival}) IS TRUE"})
 
     def _survey(self, events: DataFrame) -> Row:
-        timed = f"{POSITION} IS NOT NULL AND {TIME} IS NOT NULL AND NOT {EVENT}.incremental"
-        placed = f"{timed} AND NOT {BY_ARRIVAL}"
         # The first snapshot is older than any change, and needs no look at the table.
-        since = f"least({self._state.time or 'NULL'}, min(IF({placed}, {TIME}, NULL)))"
+        since = f"least({self._state.time or 'NULL'}, min(IF({restarts.PLACED}, {TIME}, NULL)))"
         snapshot = f"{BY_ARRIVAL} AND {OP} = 'r' AND NOT {EVENT}.incremental"
         last = ordering.last_truncate(self._history, self._state)
         facts = {
-            "latest": f"max(IF({timed}, struct({TIME} AS time, {POSITION} AS position), NULL))",
-            "highest": f"max(IF({placed}, {POSITION}, NULL))",
-            "time": f"max(IF({placed}, {TIME}, NULL))",
+            **restarts.facts(self._state),
             # In PostgreSQL and Oracle, whose changes of a key may have markers, the step is the sequence.
             "last": f"max(IF({OP} IN ('c', 'u', 'd') AND {EVENT}.step = {EVENT}.sequence, struct({EVENT}.position, "
             f"{STEP} AS step, {OP} <> 'd' AS writes, {GONE} AS deletes, {key_hash(self._history)} AS key_hash), NULL))",
@@ -245,11 +253,3 @@ class _Batch:
             latest = max(filter(None, [earlier, (int(last[0]), int(last[1]))]))
             self._state = replace_fields(self._state, truncated=latest, truncated_by=sequence_by)
         return events
-
-    def _advanced(self, found: Row) -> LogState:
-        state = self._state
-        if found.highest is not None and found.highest >= (state.position or 0):
-            return replace_fields(state, position=int(found.highest), time=max(found.time, state.time or 0))
-        if found.latest and state.position == 0 and state.time is None:
-            return replace_fields(state, time=found.latest.time)
-        return state

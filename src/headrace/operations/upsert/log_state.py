@@ -15,6 +15,9 @@ NUMBERING = 10**33
 BINLOG_FILE = 10**22
 """What one binlog file adds to a position."""
 
+BINLOG_BYTE, AFTER_EVERY_ROW = 10**10, 10**9
+"""What one byte of a binlog file adds, and what a change adds to its position."""
+
 SEVERAL = "*"
 
 
@@ -24,6 +27,16 @@ class Restart(Record, frozen=True, kw_only=True):
     after: int
     time: int
     position: int
+
+
+class Behind(Record, frozen=True, kw_only=True):
+    """The highest position and time in the batches that stayed below the table's position.
+
+    They are of another shard's log, or of a new numbering that has not shown itself yet.
+    """
+
+    position: int
+    time: int
 
 
 class LastDelete(Record, frozen=True, kw_only=True):
@@ -45,7 +58,12 @@ class LogState(Record, frozen=True, kw_only=True):
     """The highest so far."""
 
     time: int | None = None
-    """No event that the table has taken in its place is later. It is unknown for rows of an older release."""
+    """No event that the table has taken is later, but for those `behind`. Rows of an older release have none."""
+
+    behind: Behind | None = None
+
+    upgraded: int | None = None
+    """Our clock's time when rows of an older release were first met. It stands in for theirs."""
 
     restarts: tuple[Restart, ...] = ()
 
@@ -60,6 +78,11 @@ class LogState(Record, frozen=True, kw_only=True):
     truncated: tuple[int, int] | None = None
     truncated_by: str | None = None
     """The sequence and step of the last truncate, and the column that the sequence is of."""
+
+
+def is_of_a_binlog(sequence: str) -> str:
+    """Return SQL that says whether a source's `_seq` is that of a MySQL or MariaDB change."""
+    return f"({sequence} BETWEEN {BINLOG_FILE} AND {NUMBERING} AND {sequence} % {BINLOG_BYTE} = {AFTER_EVERY_ROW})"
 
 
 def numbering(restarts: Sequence[Restart], time: str, position: str) -> str:

@@ -1,8 +1,7 @@
 """Places for the change events whose own sequence does not order them, and what a truncate deletes.
 
 A connector sends one key's events in their order, and after a crash sends the last of them again. So an event
-without a place comes just after whatever arrived before it, and an event that is later in time but earlier in
-the log than its key's last one shows that the log's numbering has started again.
+without a place comes just after whatever arrived before it.
 """
 
 from pyspark.sql import DataFrame
@@ -21,7 +20,7 @@ from headrace.operations.upsert.history import (
     united,
     with_columns,
 )
-from headrace.operations.upsert.log_state import BINLOG_FILE, NUMBERING, LogState, Restart
+from headrace.operations.upsert.log_state import LogState
 from headrace.protocol.schema import INTEGERS, DataType, decimal_parts, quote_name, sql_type
 from headrace.spark.literals import literal
 
@@ -36,22 +35,6 @@ TIME = f"{EVENT}.time"
 _PRIOR, _PRIOR_TIME, _PRIOR_PLACE, _NEXT, _TRUNCATE, _OWN = (
     HIDDEN + name for name in ("prior", "prior_time", "prior_place", "next", "truncate", "own")
 )
-
-
-def next_restart(history: History, events: DataFrame, state: LogState) -> Restart | None:
-    """Return the first sign in a batch that the log's numbering has started again."""
-    placed = events.where(f"{POSITION} IS NOT NULL AND NOT {EVENT}.incremental AND {OP} <> 't'")
-    earlier, seen = history.over(ID, EARLIER), f"CAST({_number(state.time)} AS BIGINT)"
-    timeline = with_columns(
-        united(placed, history.before(placed)),
-        {_PRIOR: f"max({SEQUENCE}) {earlier}", _PRIOR_TIME: f"greatest(max({TIME}) {earlier}, {seen})"},
-    )
-    # A row of unknown time may be newer than a late event. But that one would hardly be of an earlier file.
-    failover = f"{EVENT}.has_gtid AND {POSITION} DIV {BINLOG_FILE} < {_PRIOR} DIV {BINLOG_FILE}"
-    signs = timeline.where(f"{POSITION} < {_PRIOR} AND coalesce({TIME} > {_PRIOR_TIME}, {failover})")
-    first = f"min(struct({TIME}, {POSITION}, coalesce({_PRIOR_TIME}, {TIME})))"
-    [[found]] = signs.where(f"{TIME} IS NOT NULL").selectExpr(first).collect()
-    return found and Restart(time=found[0], position=int(found[1]) % NUMBERING, after=found[2])
 
 
 def after_their_deletes(history: History, events: DataFrame) -> DataFrame:
@@ -92,7 +75,7 @@ def placed(history: History, events: DataFrame, state: LogState, *, positioned: 
 
     order = f"struct({POSITION}, {ID})" if positioned else ID
     earlier, known = history.over(order, EARLIER), f"{BY_ARRIVAL} IS NOT TRUE"
-    seen = f"CAST({_number(state.time)} AS BIGINT)"
+    seen = f"CAST({'NULL' if state.time is None else state.time} AS BIGINT)"
     timeline = with_columns(
         timeline,
         {
@@ -192,7 +175,3 @@ def _just_after(sequence: str, type_: DataType) -> str | None:
 
 def _is_whole(type_: DataType) -> bool:
     return type_ in INTEGERS or (decimal_parts(type_) or (0, 1))[1] == 0
-
-
-def _number(value: int | None) -> str:
-    return "NULL" if value is None else str(value)
