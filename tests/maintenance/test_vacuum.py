@@ -238,7 +238,7 @@ def test_a_folder_that_holds_another_table_now_is_left_alone(lake, commits):
     shutil.rmtree(table.location)
     for number in range(commits):
         write_deltalake(table.location, ids(number), mode="append")
-    with pytest.raises(CorruptTableError, match="is not version"):
+    with pytest.raises(CorruptTableError, match="holds another table now"):
         vacuum_all(table)
     assert len(delta_rs(table.location)) == commits
 
