@@ -60,9 +60,11 @@ def test_a_failover_is_seen_although_the_new_binlog_passes_the_old_one_within_th
     assert held(spark, table) == [(1, "after"), (2, "later")]
 
 
-def test_without_times_a_change_from_far_back_in_the_binlog_is_refused(spark, table, frame):
+def test_without_times_a_change_behind_its_row_is_refused_unless_it_was_sent_again(spark, table, frame):
     old, new = (1, "old", binlog(2, 90), None), (1, "new", binlog(3, 10), None)
-    table.upsert(frame(old, new, old, (2, "other shard", binlog(1, 5), None)), keys="id")
-    with pytest.raises(BadRecordError, match="Declare _ts TIMESTAMP"):
-        table.upsert(frame((1, "after failover", binlog(1, 20), None)), keys="id")
+    table.upsert(frame(old, new, old, new, (2, "other shard", binlog(1, 5), None)), keys="id")
+    table.upsert(frame(old, new), keys="id")
+    for position in (binlog(1, 20), binlog(3, 9)):
+        with pytest.raises(BadRecordError, match="Declare _ts TIMESTAMP"):
+            table.upsert(frame(new, (1, "after failover", position, None)), keys="id")
     assert held(spark, table) == [(1, "new"), (2, "other shard")]

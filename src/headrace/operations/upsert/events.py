@@ -149,7 +149,7 @@ class _Batch:
         if found.problems:
             history.set_aside(events.where(f"{EVENT}.problem IS NOT NULL"), f"{EVENT}.problem")
             events = events.where(f"{EVENT}.problem IS NULL")
-        events = restarts.without_unordered(history, events, found, self._state)
+        events = restarts.without_unordered(history, events, found)
         if found.truncates:
             events = self._followable(events)
         # Only a delete that was written after an insert can have held it up.

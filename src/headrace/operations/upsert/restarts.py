@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame, Row
 from headrace.operations.upsert.event_columns import EVENT, HIDDEN
 from headrace.operations.upsert.history import EARLIER, ID, NEW, OP, SEQUENCE, History, united, with_columns
 from headrace.operations.upsert.log_state import (
+    AFTER_EVERY_ROW,
     BINLOG_FILE,
     NUMBERING,
     Behind,
@@ -22,7 +23,9 @@ from headrace.operations.upsert.ordering import BY_ARRIVAL, POSITION, TIME
 from headrace.spark.literals import literal
 from headrace.units import now_millis
 
-_STORED, _PRIOR, _PRIOR_TIME = (HIDDEN + name for name in ("stored", "prior", "prior_time"))
+_STORED, _PRIOR, _PRIOR_TIME, _REPEATED = (
+    HIDDEN + name for name in ("stored", "prior", "prior_time", "repeated")
+)
 _BINLOG = is_of_a_binlog(f"{EVENT}.sequence")
 _TIMED = f"{POSITION} IS NOT NULL AND {TIME} IS NOT NULL AND NOT {EVENT}.incremental"
 _UNTIMED = f"{POSITION} IS NOT NULL AND {TIME} IS NULL AND {_BINLOG}"
@@ -32,20 +35,17 @@ _UNTIL = f"{TIME} + IF({OP} = 'r', 1000000, 0)"
 
 # No failover is over in fewer microseconds, with a new binlog that has already passed the old one.
 _OVERTAKING = 10_000_000
-# What a connector sends again may span one change of binlog file, but hardly this many.
-_FILES_BACK = 2
 
 
 def facts(state: LogState) -> dict[str, str]:
     """Return the aggregates of a batch that the functions here take as `found`."""
-    untimed = f"IF({_UNTIMED}, {POSITION}, NULL)"
     return {
         "latest": f"max(IF({_TIMED}, struct({TIME} AS time, {POSITION} AS position), NULL))",
         "highest": f"max(IF({PLACED}, {POSITION}, NULL))",
         "time": f"max(IF({PLACED}, {_UNTIL}, NULL))",
         "binlog": f"min(IF({PLACED} AND {_BINLOG} AND {TIME} > {state.time or 0}, "
         f"struct({TIME} AS time, {POSITION} AS position), NULL))",
-        "untimed": f"array_compact(array(min({untimed}), max({untimed})))",
+        "untimed": f"max(IF({_UNTIMED}, {POSITION}, NULL))",
     }
 
 
@@ -79,18 +79,22 @@ def next_restart(history: History, events: DataFrame, found: Row, state: LogStat
     return shown and Restart(time=shown[0], position=int(shown[1]) % NUMBERING, after=shown[2])
 
 
-def without_unordered(history: History, events: DataFrame, found: Row, state: LogState) -> DataFrame:
-    """Set aside binlog events that have no time, and are too far back in the log to have been sent again."""
+def without_unordered(history: History, events: DataFrame, found: Row) -> DataFrame:
+    """Set aside the binlog events that have no time, are behind their row, and were not just sent again.
+
+    A connector that sends events again goes on to the row's last one, which a new binlog has no reason to repeat.
+    """
     if not found.untimed:
         return events
-    lowest, highest = map(int, found.untimed)
-    if max(highest, state.position or 0) // BINLOG_FILE - lowest // BINLOG_FILE < _FILES_BACK:
-        return events
-    back = f"greatest({_STORED}, {_PRIOR}) DIV {BINLOG_FILE} - {POSITION} DIV {BINLOG_FILE}"
-    timeline = _with_priors(history, events.where(_UNTIMED))
-    bad = history.kept(timeline.where(f"{back} >= {_FILES_BACK}"))
+    last = f"greatest({_STORED}, {_PRIOR})"
+    repeated = f"max(IF({POSITION} - {last} BETWEEN 0 AND {AFTER_EVERY_ROW}, {ID}, NULL))"
+    timeline = with_columns(
+        _with_priors(history, events.where(_UNTIMED)),
+        {_REPEATED: f"{repeated} OVER (PARTITION BY {', '.join(history.keys)}, {last})"},
+    )
+    bad = history.kept(timeline.where(f"{POSITION} < {last} AND ({_REPEATED} > {ID}) IS NOT TRUE"))
     why = (
-        "the change is of an earlier binlog file than its row's last one, and has no _ts to say whether it is "
+        "the change is earlier in the binlog than its row's last one, and has no _ts to say whether it is "
         "late or follows a failover. Declare _ts TIMESTAMP in the Debezium source, select it in each query up to "
         "this sink, and --reset their sinks. If the events are only old, leave them out by their _seq."
     )
@@ -102,7 +106,7 @@ def advanced(found: Row, state: LogState) -> LogState:
     """Return the state once a batch is taken."""
     behind = state.behind or Behind(position=0, time=0)
     if found.untimed:
-        state = replace(state, position=max(int(found.untimed[-1]), state.position or 0))
+        state = replace(state, position=max(int(found.untimed), state.position or 0))
     if found.highest is None:
         is_first = found.latest and state.position == 0 and state.time is None
         return replace(state, time=found.latest.time) if is_first else state
